@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from adapters.nats.options import Connect
+from adapters.nats.subjects import is_plain
 
 MAX_LINE: Final = 4096
 MAX_HEADER_BLOCK: Final = 128 << 10
@@ -15,10 +16,14 @@ OK: Final = b"+OK\r\n"
 PING: Final = b"PING\r\n"
 PONG: Final = b"PONG\r\n"
 
+_DOLLAR: Final = ord("$")
 _MAX_DIGITS: Final = 18
 _UNKNOWN: Final = "Unknown Protocol Operation"
 _KNOWN_SUBJECTS: Final = 20_000
 _KNOWN_SUBJECT_BYTES: Final = 200
+
+_DIGITS: Final = [b"%d" % number for number in range(1000)]
+_PADDED: Final = [b"%03d" % number for number in range(1000)]
 
 _known_subjects: Final[dict[bytes, bytes]] = {}
 
@@ -67,11 +72,11 @@ def decode(data: bytes, start: int, max_payload: int) -> tuple[Command | None, i
         if len(data) - start >= MAX_LINE:
             raise ProtocolError(f"a line is longer than {MAX_LINE} bytes", "maximum control line exceeded")
         return None, len(data) + 1
-    if (usual := _decode_usual(data, start, line_end, max_payload)) is not None:
-        return usual
     line = data[start:line_end]
     words = line.split()
-    verb = words[0].upper() if words else b""
+    verb = words[0] if words else b""
+    if verb != b"PUB" and verb != b"HPUB":
+        verb = verb.upper()
     if verb == b"PUB":
         count = len(words)
         if count != 3 and count != 4:
@@ -84,8 +89,7 @@ def decode(data: bytes, start: int, max_payload: int) -> tuple[Command | None, i
         header_size, reply = _number(words[-2]), words[2] if count == 5 else b""
     else:
         return _decode_line(verb, words, line), line_end + 1
-    digits = words[-1]
-    size = int(digits) if digits.isdigit() and len(digits) <= _MAX_DIGITS else _number(digits)  # saves a call
+    size = _number(words[-1])
     if size > max_payload or header_size > size or header_size > MAX_HEADER_BLOCK:
         raise _size_error(header_size, size, max_payload)
     body_start = line_end + 1 + header_size
@@ -95,37 +99,85 @@ def decode(data: bytes, start: int, max_payload: int) -> tuple[Command | None, i
     if data[end] != 13 or data[end + 1] != 10:
         raise ProtocolError(f"a payload of {size} bytes is not followed by CRLF", _UNKNOWN)
     headers = _checked_block(data[line_end + 1 : body_start]) if header_size else b""
-    if len(words[1]) <= _KNOWN_SUBJECT_BYTES and not reply and not header_size:
+    if len(words[1]) <= _KNOWN_SUBJECT_BYTES and not reply and not header_size and _is_usual(words[1]):
         if len(_known_subjects) >= _KNOWN_SUBJECTS:
             _known_subjects.clear()
         _known_subjects[words[1]] = words[1]
     return Publish(words[1], reply, headers, data[body_start:end]), end + 2
 
 
-def _decode_usual(data: bytes, start: int, line_end: int, max_payload: int) -> tuple[Command | None, int] | None:
-    """A whole `PUB SUBJECT SIZE` as clients write it, with a subject that was met before, and so need not be split."""
-    if line_end - start < 8 or data[start] != 80 or data[start + 1] != 85 or data[start + 2] != 66:
-        return None
-    at, size, place = line_end - 2, 0, 1
-    while 48 <= data[at] <= 57 and place < 1_000_000_000:
-        size += (data[at] - 48) * place
-        place *= 10
-        at -= 1
-    end = line_end + 1 + size
-    if place == 1 or data[start + 3] != 32 or data[at] != 32 or data[line_end - 1] != 13 or size > max_payload:
-        return None
-    subject = _known_subjects.get(data[start + 4 : at - 1 if data[at - 1] == 32 else at])  # where a reply would be
-    if subject is None or len(data) < end + 2 or data[end] != 13 or data[end + 1] != 10:
-        return None
-    return Publish(subject, b"", b"", data[line_end + 1 : end]), end + 2
+class UsualPublish:
+    """Reads a whole `PUB SUBJECT SIZE` as clients write it, with a plain subject that `decode` has met before."""
+
+    def __init__(self) -> None:
+        self.subject = b""  # it is valid, and spelt as its key is
+        self.body = b""
+        self._line = b""  # the last one, which the next tends to repeat
+        self._size = 0
+
+    def read(self, data: bytes, start: int, max_payload: int) -> int:
+        """Where it ends, or 0 if what is there is left to `decode`."""
+        if len(data) - start < 10 or data[start] != 80 or data[start + 1] != 85 or data[start + 4] == _DOLLAR:
+            return 0
+        is_repeat = len(self._line) > 0 and data[start : start + len(self._line)] == self._line
+        if not is_repeat and not self._read_line(data, start):
+            return 0
+        body_start = start + len(self._line)
+        end = body_start + self._size
+        if self._size > max_payload or len(data) < end + 2 or data[end] != 13 or data[end + 1] != 10:
+            return 0
+        self.body = data[body_start:end]
+        return end + 2
+
+    def _read_line(self, data: bytes, start: int) -> bool:
+        if data[start + 2] != 66 or data[start + 3] != 32:
+            return False
+        at, last = start + 4, min(len(data), start + _KNOWN_SUBJECT_BYTES + 20) - 2
+        while at < last and data[at] != 32:
+            at += 1
+        subject_end = at
+        at += 2 if data[at + 1] == 32 else 1  # where a reply would be
+        digits, size = at, 0
+        while at < last and at - digits < 10 and 48 <= data[at] <= 57:
+            size = size * 10 + data[at] - 48
+            at += 1
+        if at == digits or data[at] != 13 or data[at + 1] != 10:
+            return False
+        subject = _known_subjects.get(data[start + 4 : subject_end])
+        if subject is None:
+            return False
+        self.subject, self._size, self._line = subject, size, data[start : at + 2]
+        return True
 
 
 def encode_message(subject: bytes, sid: bytes, reply: bytes, headers: bytes, body: bytes) -> bytes:
-    if reply:
-        sid += b" " + reply
+    gap, size = b" " if reply else b"", digits_of(len(headers) + len(body))
     if not headers:
-        return b"MSG %b %b %d\r\n%b\r\n" % (subject, sid, len(body), body)
-    return b"HMSG %b %b %d %d\r\n%b%b\r\n" % (subject, sid, len(headers), len(headers) + len(body), headers, body)
+        return b"MSG %b %b%b%b %b\r\n%b\r\n" % (subject, sid, gap, reply, size, body)
+    header_size = digits_of(len(headers))
+    return b"HMSG %b %b%b%b %b %b\r\n%b%b\r\n" % (subject, sid, gap, reply, header_size, size, headers, body)
+
+
+def number_in(text: bytes, start: int, end: int) -> int:
+    """-1 unless that part is a number of at most 18 digits."""
+    if not 0 < end - start <= _MAX_DIGITS:
+        return -1
+    number = 0
+    for at in range(start, end):
+        digit = text[at] - 48
+        if not 0 <= digit <= 9:
+            return -1
+        number = number * 10 + digit
+    return number
+
+
+def digits_of(number: int) -> bytes:
+    """It must not be negative. Compiled, this is several times faster than a `%d`."""
+    if number < 1000:
+        return _DIGITS[number]
+    if number < 1_000_000:
+        return _DIGITS[number // 1000] + _PADDED[number % 1000]
+    return b"%b%b%b" % (digits_of(number // 1_000_000), _PADDED[number // 1000 % 1000], _PADDED[number % 1000])
 
 
 def encode_info(info: dict[str, object]) -> bytes:
@@ -134,6 +186,10 @@ def encode_info(info: dict[str, object]) -> bytes:
 
 def encode_error(text: str) -> bytes:
     return b"-ERR '%b'\r\n" % " ".join(text.replace("'", '"').split()).encode(errors="replace")
+
+
+def _is_usual(subject: bytes) -> bool:
+    return subject[0] != _DOLLAR and is_plain(subject)
 
 
 def _decode_line(verb: bytes, words: list[bytes], line: bytes) -> Command:
@@ -171,9 +227,10 @@ def _decode_connect(text: bytes) -> Connect:
 
 
 def _number(word: bytes) -> int:
-    if not word.isdigit() or len(word) > _MAX_DIGITS:
+    number = number_in(word, 0, len(word))
+    if number < 0:
         raise ProtocolError(f"a size or count must be a number of at most {_MAX_DIGITS} digits")
-    return int(word)
+    return number
 
 
 def _size_error(header_size: int, size: int, max_payload: int) -> ProtocolError:

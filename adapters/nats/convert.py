@@ -20,7 +20,9 @@ _ID: Final = b"Nats-Msg-Id"
 _CORRELATION_ID: Final = b"Correlation-Id"
 # A NATS service answers with no headers, so the requester's correlation id travels in the reply subject.
 _CORRELATED: Final = b"$correlated."
-_DOLLAR: Final = ord("$")
+_LINE_FEED: Final = 10
+_SPACE: Final = 32
+_DOLLAR: Final = 36
 _LONGEST_ID_IN_SUBJECT: Final = 512
 
 _find_id: Final = re.compile(rb"\r\nNats-Msg-Id:([^\r\n]*)").search
@@ -33,8 +35,9 @@ def to_message(publish: Publish, sender: str = "") -> Message:
         subject = parts[2]
         block = headers.extend(block, [(_CORRELATION_ID, id_text(bytes.fromhex(parts[1].decode())).encode())])
     properties = b" %b\n%b" % (publish.reply, block) if publish.reply else block
-    message = Message(TOPIC_EXCHANGE, to_key(subject), publish.body, NATS, properties)
-    if block and (found := _find_id(block)):
+    usual_id = headers.sole_id(block)
+    message = Message(TOPIC_EXCHANGE, to_key(subject), publish.body, NATS, properties, usual_id)
+    if block and not usual_id and (found := _find_id(block)):
         message.id = headers.id_of(found[1].strip(b" \t"))
     if sender:
         message.sender = sender
@@ -70,11 +73,16 @@ def decode_properties(raw: bytes) -> Properties:
 
 
 def without_reply(raw: bytes) -> bytes:
-    return raw.partition(b"\n")[2] if raw[:1] == b" " else raw
+    if not raw or raw[0] != _SPACE:
+        return raw
+    at = 1
+    while at < len(raw) and raw[at] != _LINE_FEED:
+        at += 1
+    return raw[at + 1 :]
 
 
 def _split(raw: bytes) -> tuple[bytes, bytes]:
-    if raw[:1] != b" ":
+    if not raw or raw[0] != _SPACE:
         return b"", raw
     line, _, block = raw.partition(b"\n")
     words = line.split()

@@ -11,6 +11,7 @@ from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER
 
 EMPTY_BLOCK: Final = HEADER_VERSION + b"\r\n\r\n"
 
+_BEFORE_ID: Final = HEADER_VERSION + b"\r\nNats-Msg-Id: "
 _NOT_IN_NAMES: Final = re.compile(rb"[^!#$%&'*+\-.^_`|~0-9A-Za-z]")
 # Clients trim the ends of a value.
 _find_unsafe: Final = re.compile(r"[\x00-\x08\x0a-\x1f]|\A[ \t]|[ \t]\Z").search
@@ -29,6 +30,17 @@ def read(block: bytes) -> list[tuple[bytes, bytes]]:
             name, _, value = line.partition(b":")
             pairs.append((name.strip(), value.strip(b" \t")))
     return pairs
+
+
+def sole_id(block: bytes) -> bytes:
+    """The id, if that is all that the block holds and is written as most clients do; else b""."""
+    start, end = len(_BEFORE_ID), len(block) - 4
+    if end <= start or block[:start] != _BEFORE_ID or block[end] != 13:
+        return b""
+    for at in range(start, end):
+        if block[at] <= 32 or block[at] == 58:  # a colon, as in `base64:`
+            return b""
+    return block[start:end]
 
 
 def extend(block: bytes, pairs: list[tuple[bytes, bytes]]) -> bytes:

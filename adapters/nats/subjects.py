@@ -15,18 +15,31 @@ from broker.model.topics import TopicTrie, steps_of
 EVERYTHING: Final = b">"
 
 _EMPTY: Final = b"%"
-_PERCENT: Final = ord("%")  # found several times faster than `_EMPTY`
+_PERCENT: Final = 37  # found several times faster than `_EMPTY`
+_STAR: Final = 42
+_DOT: Final = 46
+_MORE: Final = 62
 # In front of a word that only looks like an escape.
 _VERBATIM: Final = b"~"
 
-_is_plain: Final = re.compile(rb"[^\x00-\x20\x7f-\xff.%*>]+(?:\.[^\x00-\x20\x7f-\xff.%*>]+)*").fullmatch
 _find_blank: Final = re.compile(rb"[\x00-\x20\x7f]").search
 _UNSAFE: Final = re.compile(rb"[\x00-\x20\x7f%*>~]")
 _UNSAFE_OR_HIGH: Final = re.compile(rb"[\x00-\x20\x7f-\xff%*>~]")
 
 
+def is_plain(name: bytes) -> bool:
+    """Whether it is printable ASCII without `%`, wildcards or an empty word, and so alike as a key and a subject."""
+    before = _DOT
+    for at in range(len(name)):
+        byte = name[at]
+        if byte <= 32 or byte >= 127 or byte in (_PERCENT, _STAR, _MORE) or byte == before == _DOT:
+            return False
+        before = byte
+    return before != _DOT
+
+
 def to_subject(key: bytes) -> bytes:
-    return key if _is_plain(key) else b".".join([_to_token(word) for word in key.split(b".")])
+    return key if is_plain(key) else b".".join([_to_token(word) for word in key.split(b".")])
 
 
 def to_key(subject: bytes) -> bytes:
@@ -51,7 +64,7 @@ def to_pattern(subject: bytes) -> bytes | None:
 
 
 def is_literal(subject: bytes) -> bool:
-    return {b"", b"*", b">"}.isdisjoint(subject.split(b"."))
+    return is_plain(subject) or {b"", b"*", b">"}.isdisjoint(subject.split(b"."))
 
 
 class Matcher:

@@ -6,7 +6,7 @@ from typing import Final, Protocol
 
 from adapters.nats import codec
 from adapters.nats.convert import from_message
-from adapters.nats.subjects import to_key, to_subject
+from adapters.nats.subjects import is_plain, to_key, to_subject
 from adapters.transport.connection import Connection
 from broker.api import LiveSubscription, Session
 from broker.model.drops import Drops
@@ -19,6 +19,7 @@ MAX_SUBSCRIPTIONS: Final = 100_000
 MAX_PATTERN_BYTES: Final = 1 << 20  # of all of one connection's together
 STUCK_SECONDS: Final = 10.0
 
+_DOT: Final = 46
 _NO_RESPONDERS: Final = codec.HEADER_VERSION + b" 503\r\n\r\n"
 # Keeps a queue group apart from another protocol's group of the same name.
 _GROUP_PREFIX: Final = b"\0nats "
@@ -81,6 +82,8 @@ class Subscriptions:
         self._session = session
         self._by_sid: dict[bytes, Subscription] = {}
         self._by_pattern: TopicTrie[Subscription] = TopicTrie()
+        self._stem = b""  # whatever token follows it, the same subscriptions match
+        self._at_stem: list[Subscription] = []
         self._pattern_bytes = 0
         self._stuck_check: asyncio.TimerHandle | None = None
         self._has_had_room = True
@@ -99,6 +102,7 @@ class Subscriptions:
         self._by_sid[sid] = subscription
         self._pattern_bytes += len(pattern)
         self._by_pattern.add(pattern, subscription)
+        self._stem = b""
         self.watcher.subscribed(subscription)
         return True
 
@@ -122,7 +126,7 @@ class Subscriptions:
             key, body = message.key, message.body
             if key != subscription.key or not subscription.head:
                 subscription.key, subscription.head = key, b"MSG %b %b " % (to_subject(key), subscription.sid)
-            self._connection.send(b"%b%d\r\n%b\r\n" % (subscription.head, len(body), body))
+            self._connection.send(b"%b%b\r\n%b\r\n" % (subscription.head, codec.digits_of(len(body)), body))
         else:
             if context.message is not message:
                 context.converted = from_message(message)
@@ -138,7 +142,16 @@ class Subscriptions:
         return True
 
     def matching(self, subject: bytes) -> list[Subscription]:
-        return self._by_pattern.match(to_key(subject))
+        """A client's requests tend to be answered on subjects that differ only in their last token."""
+        stem = self._stem
+        if stem and subject[: len(stem)] == stem and _is_token(subject, len(stem)):
+            return self._at_stem
+        key = to_key(subject)
+        found = self._by_pattern.match(key)
+        stem = subject[: subject.rfind(b".") + 1]
+        if stem and is_plain(subject) and self._by_pattern.ignores_last_word(key):
+            self._stem, self._at_stem = stem, found
+        return found
 
     def encode_for(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> bytes:
         """For a message that comes by no exchange. It is counted as delivered; b"" if the subscription has ended."""
@@ -160,13 +173,14 @@ class Subscriptions:
             subscription.limit = subscription.count
             self.watcher.unsubscribed(subscription)
         self._by_sid.clear()
-        self._by_pattern = TopicTrie()
+        self._by_pattern, self._stem = TopicTrie(), b""
 
     def _forget(self, subscription: Subscription) -> None:
         subscription.limit = subscription.count
         del self._by_sid[subscription.sid]
         self._pattern_bytes -= len(subscription.pattern)
         self._by_pattern.remove(subscription.pattern, subscription)
+        self._stem = b""
         self.watcher.unsubscribed(subscription)
 
     def _drop_for(self, subscription: Subscription) -> None:
@@ -182,3 +196,10 @@ class Subscriptions:
         if not self._has_had_room and self._connection.is_overflowing():
             self._connection.send(codec.encode_error("Slow Consumer"))
             self._connection.close(f"it is a slow consumer, and had no room for a message in {STUCK_SECONDS:g} s")
+
+
+def _is_token(subject: bytes, start: int) -> bool:
+    at = start
+    while at < len(subject) and subject[at] != _DOT:
+        at += 1
+    return start < at == len(subject)

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Final, NamedTuple
 
-from msgspec import Struct, json
+from msgspec import json
 
 from adapters.nats import headers
-from adapters.nats.codec import Publish
+from adapters.nats.codec import Publish, digits_of, number_in
 from adapters.nats.convert import without_reply
 from adapters.nats.jetstream import consumer_api, stream_api, wire_format
 from adapters.nats.jetstream.delivery import MAX_WAITING_BYTES, Push, ReplyWriter, start_pull, status
@@ -29,6 +29,8 @@ _ACK: Final = b"$JS.ACK."
 PREFIXES: Final = (_API, _ACK, b"$JS.FC.")
 
 _ACK_TOKENS: Final = 9  # $JS.ACK.stream.consumer.count.sequence.delivery.time.lag
+_ACK_NUMBERS: Final = 5
+_DOT: Final = 46
 _UNITS_MS: Final = {b"ms": 1, b"s": 1000, b"m": 60_000, b"h": 3_600_000}
 _match_duration: Final = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)").fullmatch
 _ANY: Final = 1 << 16
@@ -95,10 +97,6 @@ def _find(subject: str) -> tuple[_Call, list[str]]:
     raise unsupported(Code.BAD_REQUEST, f"the call $JS.API.{subject[:200]}")
 
 
-class _Nak(Struct):
-    delay: wire_format.Nanoseconds = 0
-
-
 class JetStreamClient:
     """Serves what one connection publishes to `$JS.` subjects, and to subjects that a stream takes."""
 
@@ -116,6 +114,13 @@ class JetStreamClient:
         self._refuse = refuse
         self._caller = caller
         self._in_turn: deque[tuple[Publish, Message]] | None = None  # behind a publish that waits for a look-up
+        # Of the stream that was last published to.
+        self._name = ""
+        self._config = self._answer_start = b""
+        self._is_silent = False
+        # The consumer that was last acknowledged to, and its subjects up to the numbers.
+        self._acknowledged: ConsumerGroup | None = None
+        self._ack_start = b""
 
     def subscribed(self, subscription: Subscription) -> None:
         self._service.subscribed(subscription, self.replies)
@@ -126,6 +131,8 @@ class JetStreamClient:
     def obey(self, publish: Publish) -> None:
         """A publish to one of `PREFIXES`. It is routed nowhere, and the rights to the stream decide on it."""
         subject = publish.subject
+        if self._acknowledges_again(subject, publish):
+            return
         if subject.startswith(_API) and not subject.startswith(_NEXT):
             self._connection.hold(self._call(publish))
             return
@@ -189,7 +196,10 @@ class JetStreamClient:
     def _append(self, publish: Publish, message: Message, stream: Stream, commands: Commands, last: int) -> None:
         """`last` is the sequence number of the last message on its subject, if that is asked about. Raises Refused."""
         session, replies, drops = self._session, self.replies, self._service.broker.drops
-        reply = b"" if read_extras(stream.config).no_ack else publish.reply
+        if stream.config is not self._config or stream.name != self._name:
+            self._config, self._name, self._is_silent = stream.config, stream.name, read_extras(stream.config).no_ack
+            self._answer_start = b'{"stream":%b,"seq":' % json.encode(shown_name(stream.name))
+        reply = b"" if self._is_silent else publish.reply
         if reply and session.streams.is_sole_receiver(message):
             message.properties = without_reply(message.properties)  # nobody else is to answer
         try:
@@ -209,7 +219,7 @@ class JetStreamClient:
             return
         if reply:
             mark = b"" if is_new else b',"duplicate":true'
-            replies.answer(reply, b'{"stream":%b,"seq":%d%b}' % (_quoted(stream.name), sequence, mark))
+            replies.answer(reply, b"%b%b%b}" % (self._answer_start, digits_of(sequence), mark))
 
     async def _call(self, publish: Publish) -> None:
         if self.replies.waiting_bytes:  # so it sees what this client was told, or is about to be
@@ -232,9 +242,28 @@ class JetStreamClient:
         if reply:
             start_pull(self._service.encoder_of(consumer), self.replies, reply, body, self._service.broker.clock.now())
 
+    def _acknowledges_again(self, subject: bytes, publish: Publish) -> bool:
+        """The usual acknowledgement, to the same consumer as the last. Any other is left to `_settle`."""
+        consumer, start, body = self._acknowledged, self._ack_start, publish.body
+        if consumer is None or consumer.is_closed or subject[: len(start)] != start:
+            return False
+        if (body and body != b"+ACK") or publish.reply or not self.replies.may_read(consumer.stream.name):
+            return False
+        dots = first = end = 0
+        for at in range(len(start), len(subject)):
+            if subject[at] == _DOT:
+                dots += 1
+                first, end = at + 1 if dots == 1 else first, at if dots == 2 else end
+        sequence = number_in(subject, first, end)
+        if dots != _ACK_NUMBERS - 1 or sequence < 0:
+            return False
+        consumer.acknowledge(sequence)
+        return True
+
     def _settle(self, tokens: list[bytes], publish: Publish) -> None:
         is_whole = len(tokens) == _ACK_TOKENS and tokens[5].isdigit()
         consumer = self._consumer(tokens[2:4] if is_whole else [])
+        self._acknowledged, self._ack_start = consumer, b".".join([*tokens[:4], b""])
         sequence, (verb, _, rest) = int(tokens[5]), publish.body.partition(b" ")
         if verb in (b"", b"+ACK", b"+OK", b"+NXT"):
             consumer.acknowledge(sequence)
@@ -255,11 +284,13 @@ class JetStreamClient:
 def _delay_ms(text: bytes) -> int:
     if duration := _match_duration(text):
         return int(float(duration[1]) * _UNITS_MS[duration[2]])
-    return wire_format.milliseconds(wire_format.read_request(text, _Nak).delay) if text else 0
+    return wire_format.milliseconds(wire_format.read_request(text, wire_format.Nak).delay) if text else 0
 
 
 def _commands_in(block: bytes) -> Commands:
-    return {name: value for name, value in _find_commands(block) if value} if block else {}
+    if not block or headers.sole_id(block):
+        return {}
+    return {name: value for name, value in _find_commands(block) if value}
 
 
 def _choose(streams: list[Stream], commands: Commands) -> Stream:
@@ -303,8 +334,3 @@ def _why_refused(message: Message, stream: Stream) -> ApiError:
 @lru_cache(1024)
 def _token(name: str) -> bytes:
     return shown_name(name).encode()
-
-
-@lru_cache(1024)
-def _quoted(name: str) -> bytes:
-    return json.encode(shown_name(name))

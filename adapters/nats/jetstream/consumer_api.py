@@ -134,7 +134,7 @@ def _listed(caller: Caller, stream: str, body: bytes, limit: int) -> tuple[Answe
 
 async def _describe(caller: Caller, consumer: ConsumerGroup, counting_seconds: float) -> Answer:
     lag, config = await consumer.count_lag(counting_seconds), stored_config(consumer.settings.config)
-    delivered, oldest = (consumer.deliveries, consumer.cursor.position - 1), consumer.pending.oldest()
+    delivered, oldest = (consumer.deliveries, consumer.position() - 1), consumer.pending.oldest()
     floor = delivered if oldest is None else (oldest.number - 1, oldest.sequence - 1)
     answer = {
         "stream_name": wire_format.shown_name(consumer.stream.name),
@@ -143,7 +143,7 @@ async def _describe(caller: Caller, consumer: ConsumerGroup, counting_seconds: f
         "config": consumer_config.shown(config),
         "delivered": {"consumer_seq": delivered[0], "stream_seq": delivered[1]},
         "ack_floor": {"consumer_seq": floor[0], "stream_seq": floor[1] if floor[0] else 0},
-        "num_ack_pending": len(consumer.pending.flights),
+        "num_ack_pending": consumer.pending.count,
         "num_redelivered": consumer.pending.redelivered,
         "num_waiting": 0 if config.deliver_subject else len(consumer.members),
         "num_pending": lag,

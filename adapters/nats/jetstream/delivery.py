@@ -6,14 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, Protocol
 
-from msgspec import Struct
-
 from adapters.nats import codec, headers
-from adapters.nats.codec import Publish
+from adapters.nats.codec import Publish, digits_of
 from adapters.nats.convert import from_message
 from adapters.nats.jetstream import wire_format
 from adapters.nats.jetstream.consumer_config import SHORTEST_HEARTBEAT, stored_config
-from adapters.nats.jetstream.wire_format import Count, Nanoseconds, milliseconds, shown_name
+from adapters.nats.jetstream.wire_format import PullRequest, milliseconds, shown_name
 from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
 from broker.api import BATCH, NEVER, Acks, ConsumerGroup, GroupDelivery, Session
@@ -124,46 +122,40 @@ class DeliveryEncoder:
     def refresh(self) -> None:
         settings = self.consumer.settings
         self.config = stored_config(settings.config)
+        self._is_headers_only = self.config.headers_only
         # Without acknowledgements, a crash between the commit and the delivery would lose the message.
         self.waits = settings.is_durable and settings.acks is not Acks.NONE
 
     def encode(self, delivery: GroupDelivery) -> Publish:
         entry = delivery.entry
         out = from_message(entry.message)
-        out.reply = b"$JS.ACK.%b.%d.%d.%d.%d000.%d" % (
-            self.tokens, delivery.count, entry.sequence, delivery.number, entry.time_us, delivery.lag,
+        out.reply = b"$JS.ACK.%b.%b.%b.%b.%b000.%b" % (
+            self.tokens, digits_of(delivery.count), digits_of(entry.sequence), digits_of(delivery.number),
+            digits_of(entry.time_us), digits_of(delivery.lag),
         )  # fmt: skip
         # Clients would take a publisher's status line for the server's.
         if out.headers and out.headers[8] != _CARRIAGE_RETURN:
             out.headers = headers.without_status(out.headers)
-        if self.config.headers_only:
+        if self._is_headers_only:
             out.headers, out.body = headers.extend(out.headers, [(b"Nats-Msg-Size", b"%d" % len(out.body))]), b""
         return out
 
     def heartbeat(self, *more: tuple[bytes, object]) -> bytes:
         consumer = self.consumer
-        last = (b"Nats-Last-Consumer", consumer.deliveries), (b"Nats-Last-Stream", consumer.cursor.position - 1)
+        last = (b"Nats-Last-Consumer", consumer.deliveries), (b"Nats-Last-Stream", consumer.position() - 1)
         return status("100 Idle Heartbeat", *last, *more)
-
-
-class _Request(Struct):
-    batch: Count = 1
-    max_bytes: Count = 0
-    expires: Nanoseconds = 0
-    idle_heartbeat: Nanoseconds = 0
-    no_wait: bool = False
 
 
 def start_pull(encoder: DeliveryEncoder, replies: ReplyWriter, reply: bytes, body: bytes, now: int) -> None:
     """Raises ApiError for a request that cannot be read."""
-    request = wire_format.read_request(b'{"batch":%b}' % body if body.strip().isdigit() else body, _Request)
+    request = wire_format.read_request(b'{"batch":%b}' % body if body.strip().isdigit() else body, PullRequest)
     if objection := _objection(encoder, replies, request):
         replies.answer(reply, b"", status(objection))
     elif to := replies.subscriptions.matching(reply):
         encoder.consumer.join(Pull(encoder, replies, to, reply, request, now))
 
 
-def _objection(encoder: DeliveryEncoder, replies: ReplyWriter, request: _Request) -> str:
+def _objection(encoder: DeliveryEncoder, replies: ReplyWriter, request: PullRequest) -> str:
     config = encoder.config
     if config.deliver_subject:
         return "409 Consumer is push based"
@@ -191,7 +183,7 @@ class Pull:
         replies: ReplyWriter,
         to: list[Subscription],
         reply: bytes,
-        request: _Request,
+        request: PullRequest,
         now: int,
     ) -> None:
         self._encoder = encoder

@@ -82,6 +82,18 @@ class Code(Enum):
 _DENIALS: Final = (Reason.DENIED, Reason.LOGIN, Reason.REPLY_ADDRESS)
 
 
+class PullRequest(Struct):
+    batch: Count = 1
+    max_bytes: Count = 0
+    expires: Nanoseconds = 0
+    idle_heartbeat: Nanoseconds = 0
+    no_wait: bool = False
+
+
+class Nak(Struct):
+    delay: Nanoseconds = 0
+
+
 class ApiError(Exception):
     """A refusal, as JetStream answers it."""
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final
 
 from adapters.nats import codec
-from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe
+from adapters.nats.codec import Command, Ping, Pong, ProtocolError, Publish, Subscribe, Unsubscribe, UsualPublish
 from adapters.nats.convert import to_message
 from adapters.nats.jetstream.client import PREFIXES, JetStreamClient
 from adapters.nats.jetstream.service import Caller, JetStreamService
@@ -17,6 +17,9 @@ from adapters.transport.connections import CloseReason
 from broker.api import Broker, PublishResult, Session, Streams
 from broker.model.errors import Reason, Refused
 from broker.model.identity import Credentials
+from broker.model.message import Message
+from broker.model.properties import NATS
+from broker.model.settings import TOPIC_EXCHANGE
 
 PING_SECONDS: Final = 120.0
 
@@ -45,11 +48,18 @@ class NatsConnection:
         self._sender = ""
         self._is_logged_in = False
         self._has_published = False  # since the last PING
+        self._usual = UsualPublish()
+        self._takes_usual = False  # nothing is to be done about such a publish but to pass it on
 
     def parse(self, data: bytes) -> int:
         connection, used, size, max_payload = self._connection, 0, len(data), self._broker.limits.message_size
+        usual = self._usual
         try:
             while used < size and not connection.is_held:
+                if self._takes_usual and not connection.must_postpone and (end := usual.read(data, used, max_payload)):
+                    self._publish_usual(usual.subject, usual.body)
+                    used = end
+                    continue
                 command, end = codec.decode(data, used, max_payload)
                 if type(command) is Publish and self._is_logged_in:
                     if command.subject[0] == _DOLLAR and command.subject.startswith(PREFIXES):
@@ -68,6 +78,7 @@ class NatsConnection:
                 used = end
         except ProtocolError as error:
             self._end(error.text, str(error))
+        usual.body = b""
         return used
 
     def congested(self, on: bool) -> None:
@@ -122,6 +133,7 @@ class NatsConnection:
         elif isinstance(command, Connect):
             self._options = command
             self._sender = "" if command.echo else f"nats:{secrets.token_urlsafe(9)}"
+            self._takes_usual = not command.verbose
             self._subscriptions.takes_headers, self._subscriptions.muted_sender = command.headers, self._sender
             self._acknowledge()
         return True
@@ -149,6 +161,16 @@ class NatsConnection:
             return self._session.obstacle(to_message(publish, self._sender))
         except Refused:  # publishing it says why
             return ""
+
+    def _publish_usual(self, subject: bytes, body: bytes) -> None:
+        self._has_published = True
+        message = Message(TOPIC_EXCHANGE, subject, body, NATS)
+        if self._sender:
+            message.sender = self._sender
+        try:
+            self._session.publish(message)
+        except Refused as refusal:
+            self._refuse(Publish(subject, b"", b"", body), refusal)
 
     def _publish(self, publish: Publish) -> None:
         options = self._options

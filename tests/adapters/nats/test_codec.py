@@ -148,3 +148,39 @@ def test_what_was_added_on_the_way_is_merged(seed):
     assert decode_properties(message.properties) == Properties(
         headers={"kept": ["1", "2"], "via": "old"}, reply_key=b"r"
     )
+
+
+def test_the_quick_reader_takes_only_what_the_codec_reads_alike(seed):
+    rng, usual, taken = random.Random(seed), codec.UsualPublish(), 0
+    for _ in range(3000):
+        subject, body = rng.choice([b"a.b", b"a.b", b"a", b"a.*", b"a%20", b"$a"]), b"x" * rng.choice([0, 5, 5, 1001])
+        data = bytearray(b"PUB %b%b%d\r\n%b\r\n" % (subject, rng.choice([b" ", b"  ", b" 5 "]), len(body), body))
+        if rng.random() < 0.3:
+            data[rng.randrange(min(len(data), 20))] = rng.choice(b" \t\r\n05a")
+        data = b"before" + bytes(data[: rng.choice([None, None, None, rng.randrange(25)])])
+        end = usual.read(data, 6, MAX_PAYLOAD)
+        try:
+            decoded = codec.decode(data, 6, MAX_PAYLOAD)
+        except ProtocolError:
+            decoded = None
+        if end:
+            assert decoded == (Publish(usual.subject, b"", b"", usual.body), end)
+            assert to_message(decoded[0]).key == usual.subject
+            assert is_literal(usual.subject)
+            taken += 1
+    assert taken > 200
+
+
+def test_numbers_are_written_and_read_as_python_does(seed):
+    rng = random.Random(seed)
+    for number in [10**power + step for power in range(18) for step in (-1, 0, rng.randrange(10**power))]:
+        assert codec.digits_of(number) == b"%d" % number
+        assert codec.number_in(b"x%dx" % number, 1, 1 + len(str(number))) == number
+
+
+def test_a_lone_id_is_read_as_one_among_other_headers_is(seed):
+    rng = random.Random(seed)
+    for _ in range(300):
+        start, end = b"NATS/1.0\r\nNats-Msg-Id: " + awkward(rng, 3), b"\r\n\r\n"
+        alone, among = (to_message(Publish(b"a", b"", start + more + end, b"")) for more in (b"", b"\r\nb: c"))
+        assert alone.id == among.id

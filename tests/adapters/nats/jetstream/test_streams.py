@@ -1,11 +1,26 @@
 """Streams and publishing, alike on crossdock and nats-server."""
 
+import json
+import re
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 from nats.js.errors import NoStreamResponseError
 
-from tests.adapters.nats.jetstream.client import PATIENCE, call, connect, fill, filled, refusal, until
+from tests.adapters.nats.jetstream.client import (
+    PATIENCE,
+    call,
+    connect,
+    fetch,
+    fill,
+    filled,
+    numbers,
+    reaches,
+    refusal,
+    until,
+)
+from tests.adapters.nats.server.raw import Raw
 
 
 async def held(js, name):
@@ -169,3 +184,38 @@ async def test_subscribers_hear_what_a_stream_takes_and_no_ack_leaves_the_answer
         await js.nc.subscribe(f"{name}x", cb=answer)
         assert (await js.nc.request(f"{name}x", b"ping", PATIENCE)).data == b"pong"
         await until(lambda: held(js, f"{name}x"), lambda found: found == (1, 1, 1))
+
+
+def test_each_answer_goes_to_the_subscriptions_that_match_its_subject_at_that_time(jetstream_site, name):
+    with closing(Raw(jetstream_site.port("nats"))) as client:
+        config = json.dumps({"name": name, "subjects": [name]}).encode()
+        client.ask(b"PUB $JS.API.STREAM.CREATE.%b unheard %d\r\n%b\r\n" % (name.encode(), len(config), config))
+
+        def sids(reply, before=b""):
+            heard = client.ask(before + b"PUB %b %b 0\r\n\r\n" % (name.encode(), reply))
+            return sorted(re.findall(rb"MSG \S+ (\d) ", heard + client.ask(b"PUB unheard 0\r\n\r\n")))
+
+        assert sids(b"in.a", b"SUB in.* 1\r\n") == sids(b"in.b") == [b"1"]
+        assert sids(b"in.b.c") == sids(b"inn.b") == []
+        assert sids(b"in.c", b"SUB in.c 2\r\n") == [b"1", b"2"]
+        assert sids(b"in.d") == [b"1"]
+        assert sids(b"in.c") == [b"1", b"2"]
+        assert sids(b"in.c", b"UNSUB 2\r\n") == [b"1"]
+        assert sids(b"in.d", b"UNSUB 1\r\n") == []
+
+
+async def test_acknowledgements_in_a_row_each_reach_their_own_consumer_and_message(server, name):
+    async with filled(server, name, "aaa") as js:
+        for durable in ("d", "dd"):
+            await js.add_consumer(name, durable_name=durable, ack_wait=600)
+        short, long = await fetch(js, name, "d", 3), await fetch(js, name, "dd", 3)
+        for message in (short[0], short[2], long[0], long[1]):
+            await message.ack()
+        await long[2].nak()
+        assert numbers(await fetch(js, name, "dd", 1)) == [3]
+        assert (await reaches(js, name, "d", num_ack_pending=1)).ack_floor.stream_seq == 1
+        await js.delete_consumer(name, "dd")
+        await js.add_consumer(name, durable_name="dd", ack_wait=600)
+        for message in await fetch(js, name, "dd", 3):
+            await message.ack()
+        await reaches(js, name, "dd", num_ack_pending=0)
