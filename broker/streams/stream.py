@@ -40,6 +40,7 @@ logger = logging.getLogger("crossdock.broker")
 
 _SEQUENCE_BITS: Final = 42
 _SALT_BITS: Final = 18
+_WARNED_MS: Final = 1000
 
 
 class Stream:
@@ -400,6 +401,8 @@ class Stream:
             self._times.add(self, (oldest.oldest_us - oldest.skew_us) // 1000 + self.settings.max_age_ms)
         if self.dedup is not None and (held_ms := self.dedup.held_ms()):
             self._times.add(self, self._aged_at + self.dedup.settings.window_ms - held_ms)
+        if self.dedup is not None and self.dedup.is_cut_short:  # that warning ends by the window's own time
+            self._times.add(self, self._aged_at + _WARNED_MS)
 
     def _committed(self) -> None:
         try:

@@ -230,3 +230,16 @@ async def test_a_consumer_that_reads_before_a_removal_is_committed_counts_what_i
             await rest(rig, consumers)
             await consumer.count_lag(10)
             assert rig.broker.drops.by_cause == {MISSED: missed}
+
+
+async def test_an_idle_stream_whose_window_is_cut_short_keeps_that_windows_time(rig):
+    async with rig:
+        stream = rig.make(dedup=DedupSettings(window_ms=600_000, max_ids=2))
+        for number in range(3):
+            rig.session.streams.append("s", message(number, id=b"%d" % number))
+        await rig.stored()
+        assert stream.dedup.is_cut_short
+        await rig.skip(100)
+        await rig.until(lambda: stream.dedup.held_ms() >= 100_000)
+        await rig.skip(600)
+        await rig.until(lambda: not stream.dedup.is_cut_short)
