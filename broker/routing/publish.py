@@ -35,7 +35,7 @@ class PublishResult(Enum):
 
     ROUTED = "routed"
     UNROUTABLE = "unroutable"  # nobody wanted it
-    REFUSED = "refused"  # a queue, or the room for retained messages, is full
+    REFUSED = "refused"  # a queue, or the room for retained messages, is full, or dedup cannot tell now
     DUPLICATE = "duplicate"  # dedup stopped it; to the publisher this is a success
 
 
@@ -50,6 +50,7 @@ class _Screening:
         self.marks: dict[Exchange | Place, tuple[DedupWindow, bytes]] = {}
         self.conflicts: list[Exchange | Place] = []
         self.drops: list[tuple[str, Exchange | Place]] = []  # each with its cause
+        self.is_undecided = False  # a window cannot tell now
         self._message = message
         self._site = message.origin or site
 
@@ -62,7 +63,9 @@ class _Screening:
         if seen is Seen.NEW or (seen is Seen.CONFLICT and window.settings.conflict is Conflict.PASS):
             self.marks[place] = window, mark
             return True
-        if seen is Seen.CONFLICT and window.settings.conflict is Conflict.PARK:
+        if seen is Seen.UNKNOWN:
+            self.is_undecided = True
+        elif seen is Seen.CONFLICT and window.settings.conflict is Conflict.PARK:
             self.conflicts.append(place)
         else:
             self.drops.append(("duplicate" if seen is Seen.REPEAT else "conflict", place))
@@ -238,7 +241,7 @@ class PublishPipeline:
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
         is_refused = outcome is PublishResult.REFUSED
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
-        if retains and not (is_refused and (linked or screening.marks)):
+        if retains and not (is_refused and (linked or screening.marks or screening.is_undecided)):
             if has_room:
                 self._retained.set(message, not message.body and any(is_buffer(queue.name) for queue in queues))
             else:
@@ -308,6 +311,10 @@ class PublishPipeline:
                 self._note_full(full, message)
                 return PublishResult.REFUSED
             queues = [queue for queue in queues if queue not in full]
+        if screening.is_undecided:
+            reason = "it may be a repeat, and the store does not answer"
+            self._trace.note_message(trace_log.REFUSED, self._vhost, message, reason=reason)
+            return PublishResult.REFUSED
         has_repeats = bool(screening.drops or screening.conflicts)
         if full or has_repeats:
             flags |= EXPLAINED

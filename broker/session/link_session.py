@@ -1,6 +1,7 @@
 """What a link needs beyond a client's calls: buffers, storing what arrives, federation and parking."""
 
 from collections.abc import Callable, Collection
+from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from broker.routing.vhost import identity
 from broker.session.federation import Arrivals, Departures, RestrictedArrivals, check_federable, federable
 from broker.session.merging import absorb
 from broker.session.session import Session
+
+_MOST_IN_BATCH: Final = 256  # those behind one that ends a batch are checked again with the next
 
 
 class Depth(Struct, frozen=True):
@@ -103,7 +106,7 @@ class LinkSession(Session):
             self._authorizer.check_queue(Right.WRITE, queue)
             target = self._queue(queue)
         batch: list[Message] = []
-        for at in range(which.start, which.stop):
+        for at in range(which.start, min(which.stop, which.start + _MOST_IN_BATCH)):
             try:
                 self._check_linked(messages[at], target, "")
             except Refused:
@@ -112,13 +115,16 @@ class LinkSession(Session):
                 break
             batch.append(messages[at])
         exchange = self._open_exchange(batch[0].exchange) if target is None else None
-        self.login.let_in_all(batch)
+        self.login.stamp_all(batch)
         if exchange is not None:
-            return self._pipeline.publish_all(exchange, batch, needs_route)
-        assert target is not None
-        if not is_lasting(target.settings):
-            self._vhost.make_lasting(target)
-        return self._pipeline.enqueue_all(target, batch)
+            outcomes = self._pipeline.publish_all(exchange, batch, needs_route)
+        else:
+            assert target is not None
+            if not is_lasting(target.settings):
+                self._vhost.make_lasting(target)
+            outcomes = self._pipeline.enqueue_all(target, batch)
+        self.login.spend_on(batch[: len(outcomes)])
+        return outcomes
 
     def append_inbound(self, message: Message, stream: str) -> PublishResult:
         self._correct_origin(message)

@@ -128,12 +128,14 @@ class Login:
         if self.publishing is not None:
             self._spend(self.publishing, 1, len(message.body))
 
-    def let_in_all(self, messages: list[Message]) -> None:
-        """Likewise, with one search of all their properties for a forged stamp."""
+    def stamp_all(self, messages: list[Message]) -> None:
+        """With `spend_on`, that is `let_in` for a batch. Their properties are searched for a forged stamp at once."""
         self.check_current()
         is_honest = not may_be_forged(b"".join([message.properties for message in messages]))
         for message in messages:
             self.stamp(message, is_honest)
+
+    def spend_on(self, messages: list[Message]) -> None:
         if self.publishing is not None:
             self._spend(self.publishing, len(messages), sum([len(message.body) for message in messages]))
 

@@ -113,7 +113,7 @@ class Streams:
         if window is None or not (mark := window.mark(message, message.origin or self._context.site)):
             return 0
         seen = window.check(mark)
-        if seen is Seen.NEW or (seen is Seen.CONFLICT and window.settings.conflict is Conflict.PASS):
+        if seen in (Seen.NEW, Seen.UNKNOWN) or (seen is Seen.CONFLICT and window.settings.conflict is Conflict.PASS):
             return 0
         return window.number_of(mark)
 

@@ -8,6 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
+from heapq import heapify, heapreplace
 from typing import Final
 
 from msgspec import msgpack
@@ -47,6 +48,7 @@ class Seen(Enum):
     NEW = "new"
     REPEAT = "repeat"
     CONFLICT = "conflict"  # the same id with other content, or from another site
+    UNKNOWN = "unknown"  # the answer is on a disk that does not answer now, so the message must come again
 
 
 NEW: Final = Seen.NEW
@@ -134,13 +136,15 @@ class DedupWindow:
     def check(self, mark: bytes) -> Seen:
         """For an id that is in a segment, it waits for the disk."""
         seen = self._look_up(mark)
-        if self._passes_conflicts and seen is not Seen.REPEAT and self._look_up(self._apart(mark)) is Seen.REPEAT:
-            return Seen.REPEAT
+        if self._passes_conflicts and seen is not Seen.REPEAT:
+            apart = self._look_up(self._apart(mark))
+            if apart is Seen.REPEAT or apart is Seen.UNKNOWN:
+                return apart
         return seen
 
     def add(self, mark: bytes) -> None:
         """Remember an id, in the same commit as whatever else happens in this loop turn."""
-        if self._passes_conflicts and self._look_up(mark) is Seen.CONFLICT:
+        if self._passes_conflicts and self._may_know_id(mark):
             mark = self._apart(mark)
         if not self._open:
             self._generations.append(Generation(self._journal.new_number(), self._next, self._elapsed))
@@ -159,7 +163,7 @@ class DedupWindow:
     def number_of(self, mark: bytes) -> int:
         """For an id that `check` knows."""
         for wanted in (mark, self._apart(mark), mark[:8]):
-            records = self._records_near(wanted)
+            records = self._records_near(wanted) or b""
             if self._holds(records, at := records.rfind(wanted)):
                 return _ordinal_at(records, at)
         return 0
@@ -224,16 +228,23 @@ class DedupWindow:
 
     def _look_up(self, mark: bytes) -> Seen:
         records = self._records_near(mark)
+        if records is None:
+            return Seen.UNKNOWN
         if records.find(mark[:8]) < 0:
             return NEW
         if self._holds(records, records.rfind(mark)):
             return Seen.REPEAT
         return Seen.CONFLICT if self._holds(records, records.rfind(mark[:8])) else NEW
 
-    def _records_near(self, mark: bytes) -> bytes:
+    def _may_know_id(self, mark: bytes) -> bool:
+        """Without a read."""
+        bucket = self._buckets[self._place_of(mark)]
+        return bucket.find(mark[:8]) >= 0 or (self._segments is not None and bool(self._segments.parts_with(mark)))
+
+    def _records_near(self, mark: bytes) -> bytes | None:
         bucket = self._buckets[self._place_of(mark)]
         older = b"" if self._segments is None else self._segments.records_near(mark)
-        return older + bucket if older else bucket
+        return None if older is None else older + bucket if older else bucket
 
     def _holds(self, records: bytes, at: int) -> bool:
         if at < 0 or at % RECORD_BYTES:
@@ -428,12 +439,15 @@ class DedupWindows:
 
     def make_room(self) -> None:
         """The largest windows give way. They go a little below the share, so that this is seldom needed."""
-        if self.memory > (room := self._room()):
-            while self.memory > room - room // 32 and self._all:
-                largest = max(self._all, key=lambda window: window.memory)
-                if not largest.memory:
-                    return
-                largest.shed()
+        if self.memory <= (room := self._room()):
+            return
+        windows = list(self._all)
+        largest = [(-window.memory, at) for at, window in enumerate(windows)]
+        heapify(largest)
+        while self.memory > room - room // 32 and largest and largest[0][0]:
+            at = largest[0][1]
+            windows[at].shed()
+            heapreplace(largest, (-windows[at].memory, at))
 
     def _scan_segments(self) -> dict[str, list[Segment]]:
         found: dict[str, list[Segment]] = {}

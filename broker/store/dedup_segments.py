@@ -77,24 +77,35 @@ class Segments:
         self.count = sum([segment.count for segment in segments])
         for part in range(PARTS):
             numbers = [segment.number + part for segment in segments]
-            found = self._journal.read_now(rows.DEDUP_INDEX, numbers)
+            found = self._journal.read_at_start(rows.DEDUP_INDEX, numbers)
             if len(found) < len(numbers):
                 log.error("a dedup index in the store is damaged; repeats of the ids that it held will pass")
             if found:
                 columns = [_split(found[number]) for number in numbers if number in found]
                 self._set_part(part, list(map(b"".join, zip(*columns, strict=True))))
 
-    def records_near(self, mark: bytes) -> bytes:
-        """Records among which are all that have this mark's id, the oldest first. As a rule there are none."""
+    def parts_with(self, mark: bytes) -> list[int]:
+        """The rows that may have this mark's id, the oldest first. As a rule there are none."""
         part, bucket = mark[0], mark[1]
-        entries, starts, wanted, found, last_tag = self._entries[part], self._starts[part], mark[2:6], b"", -1
+        entries, starts, wanted = self._entries[part], self._starts[part], mark[2:6]
+        found: list[int] = []
         end = starts[bucket + 1]
         at = entries.find(wanted, starts[bucket], end)
         while at >= 0:
-            if not at % _ENTRY_BYTES and (tag := entries[at + 4]) != last_tag and tag in self._by_tag:
-                found, last_tag = found + self._read(self._by_tag[tag].number + part), tag
+            segment = None if at % _ENTRY_BYTES else self._by_tag.get(entries[at + 4])
+            if segment is not None and segment.number + part not in found:
+                found.append(segment.number + part)
             at = entries.find(wanted, at + 1, end)
-        return found + self._unwritten[part * _PER_PART + bucket] if self._unwritten else found
+        return found
+
+    def records_near(self, mark: bytes) -> bytes | None:
+        """Records among which are all that have this mark's id, the oldest first. None while the store is stalled."""
+        found = b""
+        for number in self.parts_with(mark):
+            if (records := self._read(number)) is None:
+                return None
+            found += records
+        return found + self._unwritten[mark[0] * _PER_PART + mark[1]] if self._unwritten else found
 
     def add(self, owner: str, buckets: list[bytes], end: int, count: int, written: Callable[[Segment], None]) -> None:
         """Not while `is_busy`. The rows take several commits, and `written` is called in the last."""
@@ -124,12 +135,13 @@ class Segments:
         if self._has_stale and self.all and not self.is_busy:
             self._begin_pass()
 
-    def _read(self, number: int) -> bytes:
+    def _read(self, number: int) -> bytes | None:
         records = self._cache.get(number)
         if records is None:
             self.reads += 1
-            records = self._journal.read_now(rows.DEDUP_RECORDS, [number]).get(number)
-            if records is None:
+            if (found := self._journal.read_now(rows.DEDUP_RECORDS, [number])) is None:
+                return None
+            if (records := found.get(number)) is None:
                 log.error("dedup row %d in the store is damaged; repeats of the ids that it held will pass", number)
                 records = b""
             self._cache.put(number, records, len(records) + _ROW_COST)

@@ -6,7 +6,6 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Final, TypeVar
 
@@ -25,6 +24,7 @@ Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
 _WRITERS_PER_TURN: Final = 1000
+_MOST_BLOCKED_SECONDS: Final = 0.5
 _RIDE_SECONDS: Final = 0.05
 _WORTH_FOLDING_BYTES: Final = 2 << 20
 
@@ -94,16 +94,21 @@ class Journal:
         unsaved, wanted = self._unsaved(kind, numbers)
         return _payloads(kind, await self.on_store_thread(partial(self.store.read, wanted)), unsaved)
 
-    def read_now(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
-        """Likewise, for what cannot be put off. It holds the loop for the read, and for any commit under way."""
+    def read_at_start(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
+        """Likewise, before the first commit. It blocks."""
+        unsaved, wanted = self._unsaved(kind, numbers)
+        return _payloads(kind, self.store.read(wanted), unsaved)
+
+    def read_now(self, kind: int, numbers: list[int]) -> dict[int, bytes] | None:
+        """Likewise, for what cannot be put off. It holds the loop, and gives None if the store is stalled."""
         unsaved, wanted = self._unsaved(kind, numbers)
         try:
-            with nullcontext() if self._thread is None else self._thread.turn:
-                found = self.store.read(wanted) if wanted else {}
+            read = partial(self.store.read, wanted)
+            found = read() if self._thread is None else self._thread.run_now(read, _MOST_BLOCKED_SECONDS)
         except StoreError as error:
             self.fail(error)
-            raise
-        return _payloads(kind, found, unsaved)
+            return None
+        return None if found is None else _payloads(kind, found, unsaved)
 
     def _unsaved(self, kind: int, numbers: list[int]) -> tuple[Changes, list[int]]:
         """Those rows that the store does not have as they are, and the others. A read can overtake a failed commit."""

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -18,9 +19,9 @@ class StoreThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._work: _Work = SimpleQueue()
-        self.turn = threading.Lock()  # whoever holds it may use the store
+        self._is_overdue = False
         self.stop = weakref.finalize(self, self._work.put, None)  # a start that is refused closes nothing
-        threading.Thread(target=_serve, args=(self._work, self.turn, loop), name="store", daemon=True).start()
+        threading.Thread(target=_serve, args=(self._work, loop), name="store", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         if not self.stop.alive:
@@ -29,13 +30,32 @@ class StoreThread:
         self._work.put((work, done))
         return done
 
+    def run_now(self, work: Callable[[], T], seconds: float) -> T | None:
+        """Holds the loop until it is done. None if that takes too long, and then until the thread has caught up."""
+        if self._is_overdue:
+            return None
+        outcome: Future[T] = Future()
 
-def _serve(queue: _Work, turn: threading.Lock, loop: asyncio.AbstractEventLoop) -> None:
-    while _do_next(queue, turn, loop):
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        done = self.run(attempt)
+        if wait([outcome], seconds).done:
+            return outcome.result()
+        self._is_overdue = True
+        done.add_done_callback(lambda _: setattr(self, "_is_overdue", False))
+        return None
+
+
+def _serve(queue: _Work, loop: asyncio.AbstractEventLoop) -> None:
+    while _do_next(queue, loop):
         pass
 
 
-def _do_next(queue: _Work, turn: threading.Lock, loop: asyncio.AbstractEventLoop) -> bool:
+def _do_next(queue: _Work, loop: asyncio.AbstractEventLoop) -> bool:
     """A call of its own, so that nothing of the work is kept while the thread waits."""
     item = queue.get()
     if item is None:
@@ -43,8 +63,7 @@ def _do_next(queue: _Work, turn: threading.Lock, loop: asyncio.AbstractEventLoop
     work, done = item
     result = error = None
     try:
-        with turn:
-            result = work()
+        result = work()
     except Exception as failure:
         error = failure
     with suppress(RuntimeError):  # the loop has ended

@@ -11,6 +11,7 @@ from broker.model.settings import Conflict
 from gateway.links.state import LinkState
 
 REPEAT: Final = Stop(StopAction.DROP, "duplicate")
+UNDECIDED: Final = Stop(StopAction.PARK, "undecided")  # never acted on: the message waits, and is asked about again
 _NEW: Final = Seen.NEW  # quicker to look up, for each message
 _ON_CONFLICT: Final = {
     Conflict.PARK: Stop(StopAction.PARK, CONFLICT_REASON),
@@ -53,6 +54,8 @@ class LinkDedup:
         seen = self._window.check(mark)
         if seen is _NEW:
             return None
+        if seen is Seen.UNKNOWN:
+            return UNDECIDED
         return REPEAT if seen is Seen.REPEAT else _ON_CONFLICT.get(self._conflict)
 
     def sent(self, mark: bytes) -> None:

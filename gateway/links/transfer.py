@@ -32,7 +32,7 @@ from adapters.link.local.stream import LocalStreamSource
 from adapters.link.steps import Step, Stop, StopAction, run_steps
 from broker.api import Broker, TokenBucket
 from broker.model.message import Message
-from gateway.links.dedup import LinkDedup
+from gateway.links.dedup import UNDECIDED, LinkDedup
 from gateway.links.failures import FailureHandler
 from gateway.links.replays import Replays
 from gateway.links.retry import PoisonDetector
@@ -43,6 +43,7 @@ from gateway.routes.model import Shovel
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
 _READS_PER_TURN: Final = 64  # of old ids, each of which holds the loop
+_UNDECIDED_SECONDS: Final = 0.1
 _PAGED_OUT: Final = Message("", b"", b"")
 
 
@@ -299,7 +300,11 @@ class Transfer:
             if mark and dedup is not None:
                 if dedup.holds_back(delivery, mark):
                     continue
-                if (stop := dedup.stop_for(mark)) is not None:
+                if (stop := dedup.stop_for(mark)) is UNDECIDED:
+                    waiting.appendleft(delivery)
+                    self._rest(_UNDECIDED_SECONDS)
+                    break
+                if stop is not None:
                     self._failures.stop(delivery, stop)
                     done.append(serial)
                     continue

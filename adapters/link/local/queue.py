@@ -324,10 +324,10 @@ class LocalDestination:
             return
         if self._put_off:
             self._put_off += deliveries
-            self._put_off_bytes += _cost_of(deliveries)
-            if self._put_off_bytes <= _MOST_PUT_OFF:
+            self._count_put_off(_cost_of(deliveries))
+            if self._put_off_bytes <= _MOST_PUT_OFF and not self._broker.backpressure.links_blocked:
                 return
-            deliveries, self._put_off = self._put_off, []
+            deliveries = self._take_put_off()
         taken: list[int] = []
         nacks: list[Nack] = []
         obstacle = self._broker.backpressure.links_blocked or self._take(deliveries, taken, nacks)
@@ -342,12 +342,21 @@ class LocalDestination:
         """A shovel has no use for any."""
 
     def close(self) -> None:
-        self._is_open, self._put_off = False, []
+        self._is_open = False
+        self._take_put_off()
 
     def _go_on(self) -> None:
-        deliveries, self._put_off = self._put_off, []
-        if deliveries:
+        if deliveries := self._take_put_off():
             self.send(deliveries)
+
+    def _take_put_off(self) -> list[Delivery]:
+        deliveries, self._put_off = self._put_off, []
+        self._count_put_off(-self._put_off_bytes)
+        return deliveries
+
+    def _count_put_off(self, more: int) -> None:
+        self._put_off_bytes += more
+        self._broker.backpressure.resident += more
 
     def _prepare(self) -> EndLocation:
         """Makes or checks what the messages go to. Raises Refused."""
@@ -382,7 +391,8 @@ class LocalDestination:
         self._readdress(messages)
         while at < len(messages):
             if at and self._broker.workload.is_heavy and (cost := _cost_of(deliveries[at:])) <= _MOST_PUT_OFF:
-                self._put_off, self._put_off_bytes = deliveries[at:], cost
+                self._put_off = deliveries[at:]
+                self._count_put_off(cost)
                 self._broker.after_commit(self._go_on)
                 break
             if is_rationed and (obstacle := self._obstacle(messages[at])):

@@ -3,10 +3,12 @@
 import pytest
 
 from broker.api import ConsumeOptions
+from broker.model.identity import Identity
 from broker.model.message import Hop, Message
-from broker.model.settings import Binding, QueueSettings
+from broker.model.settings import Binding, Overflow, QueueSettings, Rate
+from broker.routing.publish import PublishResult
 from tests.broker.access.users import TOPICS, refusal, site
-from tests.broker.rig import Collector
+from tests.broker.rig import Collector, Rig, message
 
 
 @pytest.mark.parametrize(("user", "origin"), [("writer", "writer"), ("free", "device")])
@@ -45,3 +47,12 @@ async def test_a_buffer_delivers_nothing_that_it_collected_under_a_right_that_is
         await rig.until(lambda: heard.entries)
         assert [entry.message.body for entry in heard.entries] == [b"device"]
         assert rig.broker.drops.by_cause["not authorized"] == 1
+
+
+async def test_a_batch_that_ends_early_counts_toward_the_rate_only_as_far_as_it_went():
+    async with Rig(None) as rig:
+        rig.declare(max_length=3, overflow=Overflow.REJECT)
+        session = rig.broker.connect_link(Identity("edge", publish_rate=Rate(20)), "/", "edge")
+        outcomes = session.publish_batch([message(number) for number in range(200)], range(200), "q", False)
+        assert outcomes == [PublishResult.ROUTED] * 3 + [PublishResult.REFUSED]
+        assert not session.login.publishing.wait()

@@ -1,10 +1,11 @@
 """A dedup window whose older ids are on disk."""
 
 import random
+import threading
 
 import pytest
 
-from broker.model.settings import Conflict, DedupSettings
+from broker.model.settings import Binding, Conflict, DedupSettings, ExchangeSettings, ExchangeType
 from broker.routing.publish import PublishResult
 from broker.store import rows
 from tests.broker.rig import ENCRYPTED, Rig, message, place_for
@@ -31,6 +32,13 @@ class SmallSegments(Rig):
         assert {self.send(number) for number in numbers} == {ROUTED}
         await self.stored()
         await self.until(lambda: self.window._segments is None or not self.window._segments.is_busy)
+        await self.stored()
+
+    async def send_patiently(self, number, **fields):
+        """On a busy machine, the store's thread may be taken for stalled."""
+        while (outcome := self.send(number, **fields)) is PublishResult.REFUSED:
+            await self.stored()
+        return outcome
 
 
 @pytest.fixture
@@ -48,9 +56,9 @@ async def test_old_ids_are_told_from_the_disk_and_new_ones_cost_no_read(request,
         assert (len(await rig.rows(rows.DEDUP_SEGMENT)), await rig.rows(rows.DEDUP)) == (3, {})
         await rig.send_new(range(1500, 1900))
         assert rig.window.reads == rig.store.reads[rows.DEDUP_RECORDS] == 0
-        assert {rig.send(number) for number in range(0, 1900, 7)} == {DUPLICATE}
+        assert {await rig.send_patiently(number) for number in range(0, 1900, 7)} == {DUPLICATE}
         assert rig.window.reads > 0
-        rig.send(3, size=32)
+        await rig.send_patiently(3, size=32)
         assert rig.depth("q.parked") == 1
 
 
@@ -151,3 +159,25 @@ async def test_a_window_goes_to_disk_before_it_forgets_anything(rig):
         await rig.stored()
         assert rig.broker._context.dedup.memory < rig.broker.backpressure.dedup_room
         assert (rig.send(0), rig.window.is_cut_short) == (DUPLICATE, False)
+
+
+@pytest.mark.parametrize("where", ["queue", "exchange"])
+async def test_while_the_store_is_stalled_an_old_id_is_refused_and_a_new_one_passes(tmp_path, where):
+    async with SmallSegments(tmp_path) as rig:
+        rig.declare(dedup=DedupSettings() if where == "queue" else None)
+        dedup = DedupSettings() if where == "exchange" else None
+        rig.session.declare_exchange("x", ExchangeSettings(ExchangeType.DIRECT, dedup=dedup))
+        rig.session.bind(Binding("x", "q", b"q"))
+        assert {rig.send(number, exchange="x") for number in range(500)} == {ROUTED}
+        while await rig.rows(rows.DEDUP):
+            await rig.stored()
+        go_on = threading.Event()
+        stall = rig.broker._context.journal._thread.run(go_on.wait)
+        try:
+            outcomes = [rig.send(number, exchange="x") for number in (1, 2, 500)]
+        finally:
+            go_on.set()
+        assert outcomes == [PublishResult.REFUSED, PublishResult.REFUSED, ROUTED]
+        await stall
+        await rig.until(lambda: rig.send(1, exchange="x") is DUPLICATE)
+        assert rig.depth() == 501
