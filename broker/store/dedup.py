@@ -95,6 +95,7 @@ class DedupWindow:
         self.settings = settings
         # These are read for each message.
         self._is_by_id_and_key = settings.by == ("id", "key")
+        self._is_by_id = settings.by == ("id",)
         self._compares_headers = settings.compare is Compare.MESSAGE
         self._passes_conflicts = settings.conflict is Conflict.PASS
         self._max_ids = settings.max_ids or _NO_BOUND
@@ -114,6 +115,10 @@ class DedupWindow:
                 identity = b"%d %d %b%b" % (attempt, len(message_id), message_id, message.key)
             else:
                 identity = _FIRST_ATTEMPT[len(message_id)] + message_id + message.key
+        elif self._is_by_id:
+            if not message.id:
+                return b""
+            identity = msgpack.encode((message.attempt, (message.id,)))
         else:
             parts = [_part(message, name, site) for name in self.settings.by]
             if None in parts:

@@ -102,6 +102,8 @@ class Journal:
     def read_now(self, kind: int, numbers: list[int]) -> dict[int, bytes] | None:
         """Likewise, for what cannot be put off. It holds the loop, and gives None if the store is stalled."""
         unsaved, wanted = self._unsaved(kind, numbers)
+        if not wanted:
+            return _payloads(kind, {}, unsaved)
         try:
             read = partial(self.store.read, wanted)
             found = read() if self._thread is None else self._thread.run_now(read, _MOST_BLOCKED_SECONDS)

@@ -169,6 +169,7 @@ async def test_while_the_store_is_stalled_an_old_id_is_refused_and_a_new_one_pas
         rig.session.declare_exchange("x", ExchangeSettings(ExchangeType.DIRECT, dedup=dedup))
         rig.session.bind(Binding("x", "q", b"q"))
         assert {rig.send(number, exchange="x") for number in range(500)} == {ROUTED}
+        await rig.stored()
         while await rig.rows(rows.DEDUP):
             await rig.stored()
         go_on = threading.Event()
