@@ -8,7 +8,10 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, Feeder, LocalHistory
+from adapters.link.contract import Delivery, Feeder, LocalHistory, Nack
+from adapters.site.batches import Rows
+from adapters.site.frames import Position
+from adapters.site.settlement import Settlement
 from broker.api import IN_ITS_STREAM, Broker, DeliveredLog, Owed
 from broker.model.history import History
 from broker.model.message import Message
@@ -21,8 +24,7 @@ _READ_BYTES: Final = 1 << 20  # and up to twice as much is unanswered
 class Refill:
     """Reads what the log owes, in order, and passes it to `send` at the link's pace.
 
-    `is_received` says that the receiver has one after all, and has settled it. `skip` tells the receiver of a loss,
-    and `hurry` asks it for its answers.
+    `skip` tells the receiver of a loss, and `hurry` asks it for its answers.
     """
 
     def __init__(
@@ -31,28 +33,28 @@ class Refill:
         log: DeliveredLog,
         feeder: Feeder,
         source: LocalHistory | None,
-        is_received: Callable[[Owed], bool],
+        settlement: Settlement,
         send: Callable[[Delivery], None],
         skip: Callable[[int], None],
         hurry: Callable[[], None],
     ) -> None:
         self.unanswered: dict[int, tuple[Owed, Delivery]] = {}
-        self.window = 0  # the link's, and 0 while it is paused
-        self.changed = asyncio.Event()  # of those two
+        self._window = 0  # the link's, and 0 while it is paused
+        self._changed = asyncio.Event()  # of those two
         self._broker = broker
         self._log = log
         self._feeder = feeder
         self._source = source
-        self._is_received = is_received
+        self._settlement = settlement
         self._send = send
         self._skip = skip
         self._hurry = hurry
         self._unread: deque[list[int]] | None = None  # for each page that is yet to be read, its lowest serials
         self._unsent: set[int] = set()  # of the page that was read last
 
-    async def run(self, position: int) -> None:
-        """`position` is the receiver's count."""
+    async def run(self, position: Position) -> None:
         log = self._log
+        await self._broker.stored()  # the receiver's count must not move on before ours, with what it owes, is stored
         await self._settle_received(position)
         runs = log.owed_runs()
         self._unread = deque([await log.lowest_owed(page, turn) for page, turn in runs])
@@ -65,8 +67,17 @@ class Refill:
                 await self._lose(log.give_up(page))
             for some in _in_reads(owed or []):
                 await self._until(self._may_read)
-                await self._send_all([each for each in some if not self._is_received(each)])
+                await self._send_all([each for each in some if not self._is_received(each, position)])
                 self._unsent.difference_update([each.fields[0] for each in some])
+
+    def set_window(self, window: int) -> None:
+        self._window = window
+        self._changed.set()
+
+    def answered(self, taken: list[int], nacks: list[Nack]) -> tuple[list[int], list[Nack]]:
+        """Returns those that were not owed."""
+        taken = [serial for serial in taken if not self._finish(serial, None)]
+        return taken, [nack for nack in nacks if not self._finish(nack.serial, nack)]
 
     def without_owed(self, history: History) -> History:
         """The source has finished with what is owed, but no floor may say that the receiver has it."""
@@ -74,13 +85,36 @@ class Refill:
             return replace(history, done=[])
         return history.before([*self.unanswered, *self._unsent, *chain.from_iterable(self._unread)])
 
-    async def _settle_received(self, position: int) -> None:
+    async def _settle_received(self, position: Position) -> None:
         """Before any is sent, since its answer would take the count past these, and so let their receipts go."""
         for page, turn in self._log.owed_runs():
-            if self._log.record.count >= position:
+            if self._log.record.count >= position.count:
                 return
             for owed in await self._log.read_run(page, turn) or ():
-                self._is_received(owed)
+                self._is_received(owed, position)
+
+    def _is_received(self, owed: Owed, position: Position) -> bool:
+        """If the receiver has it after all, it is settled."""
+        serial, address, size, stamp = owed.fields[:4]
+        count, received = self._log.record.count, self._settlement.received
+        at = received.receipts.pop(serial, 0)
+        # If either store was put to a later point of this refill, the receipts have gone, and the owed are next.
+        if not at and count < position.settled and not received.may_have_refused(serial):
+            at = count + 1
+        if at:
+            self._settlement.count(at - 1, Rows([serial], [address], [size], [stamp]))
+        elif not received.has(serial):
+            return False
+        self._log.settle(owed)
+        return True
+
+    def _finish(self, serial: int, nack: Nack | None) -> bool:
+        if (found := self.unanswered.pop(serial, None)) is not None:
+            if nack is not None:
+                self._feeder.refill_refused(found[1], nack)
+            self._log.settle(found[0])
+            self._changed.set()
+        return found is not None
 
     async def _send_all(self, owed: list[Owed]) -> None:
         messages = await self._log.read(owed)
@@ -97,7 +131,7 @@ class Refill:
                 await self._send_one(each, message)
 
     async def _send_one(self, owed: Owed, message: Message) -> None:
-        await self._until(lambda: len(self.unanswered) < min(self.window, _MOST_UNANSWERED))
+        await self._until(lambda: len(self.unanswered) < min(self._window, _MOST_UNANSWERED))
         while delay := self._feeder.refill_wait(len(message.body)):
             await asyncio.sleep(delay)
         serial, address, _, stamp = owed.fields[:4]
@@ -117,13 +151,13 @@ class Refill:
         return not self.unanswered
 
     def _may_read(self) -> bool:
-        return self.window > 0 and sum([owed.fields[2] for owed, _ in self.unanswered.values()]) <= _READ_BYTES
+        return self._window > 0 and sum([owed.fields[2] for owed, _ in self.unanswered.values()]) <= _READ_BYTES
 
     async def _until(self, is_true: Callable[[], bool]) -> None:
         while not is_true():
-            self.changed.clear()
+            self._changed.clear()
             self._hurry()
-            await self.changed.wait()
+            await self._changed.wait()
 
 
 def _in_reads(owed: list[Owed]) -> Iterator[list[Owed]]:

@@ -1,32 +1,23 @@
 """The sending half of a link between sites, whichever of them has dialled."""
 
 import asyncio
-import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Final, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from adapters.link.contract import Delivery, Feeder, LinkError, LocalHistory, Nack, NackReason, failure_of
-from adapters.link.specs import USUAL_PRIORITY
 from adapters.site import codec, frames
-from adapters.site.already_received import AlreadyReceived
 from adapters.site.batches import Batcher, Rows
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
+from adapters.site.pacing import Linger, MessageWindow
 from adapters.site.refill import Refill
+from adapters.site.settlement import Settlement
 from adapters.transport.client import peer_text
-from broker.api import DeliveredLog, Owed
+from broker.api import DeliveredLog
 from broker.model.history import History
-
-_SMALLEST_WINDOW: Final = 256
-_WINDOW_MS: Final = 2000  # the window is twice what was answered in this period and the one before
-_LINGER_BYTES: Final = 64 << 10  # more company would save nothing
-# With so many receipts to drop, the receiver is told with the next packet, and with so many at once.
-_RECEIPTS_ALONG: Final = 64
-_RECEIPTS_NOW: Final = 1024
-_RECEIPTS_UNCOVERED: Final = 1024  # so many may wait for a floor
 
 
 class SenderListener(Protocol):
@@ -56,7 +47,8 @@ class Sender:
         position: frames.Position,
         is_federated: bool,
     ) -> None:
-        self.received = AlreadyReceived(position)
+        self._settlement = Settlement(peer, channel, log, position, self._history)
+        self.received = self._settlement.received
         self._peer = peer
         self._broker = broker = peer.broker
         self._channel = channel
@@ -73,22 +65,15 @@ class Sender:
         self._refill: Refill | None = None
         self._refilling: asyncio.Task[None] | None = None
         self._behind_refill: list[Delivery] = []
-        self._inherited: set[int] = set()  # unsettled here, so their receipts must stay
         self._is_open = True
         self._is_paused = False
-        self._is_lingering = False
-        self._may_linger = bool(sending.linger_ms) and sending.is_patient and sending.priority <= USUAL_PRIORITY
-        self._window = 0
-        self._period, self._answered_now, self._answered_before = 0, 0, 0
-        self._last_counted = -1  # a serial
-        self._planned = self._durable = self._told = position.settled
-        self._durable_history: History | None = None
-        self._told_floors = position.floors
+        self._linger = Linger(peer, sending, channel.wake)
+        self._window = MessageWindow(sending.window)
 
     def start(self, feeder: Feeder, source: LocalHistory | None, unsettled: Iterable[int]) -> None:
         log, position = self._log, self._position
         self._feeder, self._source, self._channel.supplier = feeder, source, self
-        self._inherited = self.received.receipts.keys() & unsettled
+        self._settlement.inherited = self.received.receipts.keys() & unsettled
         if log.meet(self._peer.card.store, self._terms, self._sending.keep_delivered) and source is not None:
             source.send_retained(with_clears=False)
         if position.count < log.record.count:
@@ -99,11 +84,14 @@ class Sender:
         if log.record.has_gone_back and source is not None and (history := source.history()) is not None:
             self.received.trust_floors(history)
         if log.owed or position.count < log.record.count:
-            self._refilling = asyncio.create_task(self._keep_refilling())
+            self._refill = Refill(
+                self._broker, log, feeder, source, self._settlement, self._send_owed, self._skip, self.hurry
+            )
+            self._refilling = asyncio.create_task(self._refill.run(position))
             self._refilling.add_done_callback(self._refilled)
         self._catch_up()
         self._adapt_window(0)
-        if self._inherited:
+        if self._settlement.inherited:
             self.hurry()
 
     @property
@@ -113,11 +101,11 @@ class Sender:
     def keeping_up_with(self) -> int:
         """How many wait only for company or for an answer, and not for the line."""
         batcher = self.batcher
-        return len(batcher.sent) + (len(batcher.waiting) if self._is_lingering else 0)
+        return len(batcher.sent) + (len(batcher.waiting) if self._linger.is_on else 0)
 
     def send(self, deliveries: list[Delivery]) -> None:
         # What the receiver has already is counted in its order, and so the owed come first.
-        if self.received and not (self._refilling is not None and self._counts_fewer):
+        if self.received and not (self._refilling is not None and self._settlement.counts_fewer):
             deliveries = self._without_received(deliveries)
         if not (deliveries and self._is_open):
             return
@@ -129,7 +117,7 @@ class Sender:
 
     def hurry(self) -> None:
         """Nothing more will come until what has come is answered."""
-        self._is_lingering = False
+        self._linger.is_on = False
         if self.batcher.waiting or self.batcher.sent:
             self.batcher.is_urgent = True
             self._channel.wake()
@@ -141,7 +129,7 @@ class Sender:
             self.hurry()
 
     def forget(self, serials: list[int]) -> None:
-        self._inherited.difference_update(serials)
+        self._settlement.inherited.difference_update(serials)
         self._catch_up()
 
     def handle(self, answer: frames.Answer) -> None:
@@ -166,7 +154,7 @@ class Sender:
     # As its channel's supplier
 
     def has_frame(self) -> bool:
-        return self.batcher.has_frame and not self._is_lingering
+        return self.batcher.has_frame and not self._linger.is_on
 
     def next_frame(self, size: int) -> bytes | None:
         return self.batcher.next_frame(size) if self.has_frame() else None
@@ -174,30 +162,20 @@ class Sender:
     def _queue(self, deliveries: list[Delivery]) -> None:
         batcher = self.batcher
         begins = not batcher.waiting
-        is_short_lived = self._may_linger and any(map(self._expires_soon, deliveries))
         batcher.add(deliveries)
         self._peer.connection.watchers[self._watch] = None
         if self._is_paused or not self._sending.is_patient:
             self.hurry()
-        elif self.unanswered >= self._window or batcher.waiting_bytes >= _LINGER_BYTES or is_short_lived:
-            self._release()
-        elif begins and self._may_linger and self._refilling is None:
-            self._is_lingering = True
-            self._linger()
-        elif not self._is_lingering:
+        elif self.unanswered >= self._window.size or self._linger.is_pointless(deliveries, batcher.waiting_bytes):
+            self._linger.release()
+        elif begins and self._linger.is_allowed and self._refilling is None:
+            self._begin_lingering()
+        elif not self._linger.is_on:
             self._channel.wake()
 
-    def _expires_soon(self, delivery: Delivery) -> bool:
-        return 0 <= delivery.message.ttl_ms < delivery.age_ms + 2 * self._sending.linger_ms
-
-    def _linger(self) -> None:
+    def _begin_lingering(self) -> None:
         """What has waited at the source, as through an outage, has lingered there."""
-        waited_ms = 0 if self.batcher.sent else self._feeder.oldest_ms()
-        self._peer.linger(self._release, max(self._sending.linger_ms - waited_ms, 0) / 1000)
-
-    def _release(self) -> None:
-        self._is_lingering = False
-        self._channel.wake()
+        self._linger.begin(0 if self.batcher.sent else self._feeder.oldest_ms())
 
     def _watch(self) -> None:
         """While the line works, waiting for it is progress."""
@@ -226,23 +204,13 @@ class Sender:
             else:  # nobody knows its very position, so it is not kept
                 self._log.catch_up(min(self._log.record.count + 1, self._position.settled))
         serials = [delivery.serial for delivery in had]
-        self._inherited.difference_update(serials)
+        self._settlement.inherited.difference_update(serials)
         self._finish(serials, [])
         return rest
 
-    @property
-    def _counts_fewer(self) -> bool:
-        return self._log.record.count < self._position.count
-
     def _catch_up(self) -> None:
-        """Our count passes only what has left the source and is not owed.
-
-        Else the receiver would drop a receipt that is still needed, or its restore count as lost what comes again.
-        """
-        if self._is_open and self._counts_fewer and not (self._inherited or self._log.owed):
-            history = self._history()
-            if history is None or not self.received.is_ahead_of(history):
-                self._log.catch_up(self._position.count)
+        if self._is_open:
+            self._settlement.catch_up()
 
     def _history(self) -> History | None:
         history = None if self._source is None else self._source.history()
@@ -259,25 +227,23 @@ class Sender:
             for at, serial in enumerate(serials):
                 if (message := unstored.pop(serial, None)) is not None and self._log.is_keeping:
                     addresses[at] = self._log.place(message)
-        self._log.add(position, serials, addresses, rows.sizes, rows.stamps)
-        self._last_counted = serials[-1]
+        self._settlement.count(position, rows)
         return serials
 
     def _finish(self, taken: list[int], nacks: list[Nack]) -> None:
         count = len(taken) + len(nacks)
         if self._refill is not None and self._refill.unanswered:
-            taken = [serial for serial in taken if not self._finish_owed(serial, None)]
-            nacks = [nack for nack in nacks if not self._finish_owed(nack.serial, nack)]
+            taken, nacks = self._refill.answered(taken, nacks)
         if taken or nacks:
             self._listener.answered(taken, nacks)
         if not self._is_open:
             return
         self._listener.progressed()
         self._adapt_window(count)
-        if self._is_lingering and not self.batcher.sent:
-            self._linger()
+        if self._linger.is_on and not self.batcher.sent:
+            self._begin_lingering()
         self._catch_up()
-        self._plan_settled()
+        self._settlement.plan()
 
     def _refuse_too_large(self, serial: int, size: int) -> None:
         text = f"too large: {size} bytes with its headers, for site {self._peer.card.site}"
@@ -285,61 +251,12 @@ class Sender:
         asyncio.get_running_loop().call_soon(lambda: self._finish([], [nack]) if self._is_open else None)
 
     def _adapt_window(self, answered: int) -> None:
-        """What is claimed can neither expire nor be overtaken, so a slow line claims little."""
-        period = self._broker.clock.now() // _WINDOW_MS
-        if period != self._period:
-            self._answered_before = self._answered_now if period == self._period + 1 else 0
-            self._period, self._answered_now = period, 0
-        self._answered_now += answered
-        wanted = max(2 * (self._answered_now + self._answered_before), _SMALLEST_WINDOW)
-        if (window := min(1 << math.ceil(math.log2(wanted)), self._sending.window)) != self._window:
-            self._window = window
-            self.batcher.set_window(window)
+        if self._window.adapt(self._broker.clock.now(), answered):
+            self.batcher.set_window(self._window.size)
             self._pace_refill()
-            self._feeder.set_window(window)
-
-    # Letting the receiver drop its receipts
-
-    def _plan_settled(self) -> None:
-        count = self._log.record.count
-        if count - self._planned < _RECEIPTS_ALONG or self._inherited:
-            return
-        history = self._history()
-        # A receipt is needed until a floor covers it. Floors may never do so, as beside a consumer, hence the bound.
-        is_lagging = history is not None and (
-            history.may_bring(self._last_counted) or self.received.is_ahead_of(history)
-        )
-        if is_lagging and count - self._planned < _RECEIPTS_UNCOVERED:
-            return
-        self._planned = count
-        self._broker.after_commit(partial(self._settled, count, history))
-
-    def _settled(self, count: int, history: History | None) -> None:
-        self._durable, self._durable_history = count, history
-        if count - self._told >= _RECEIPTS_NOW:
-            self._tell_settled()
-        else:
-            self._peer.connection.along(self._tell_settled)
-
-    def _tell_settled(self) -> None:
-        if self._durable > self._told:
-            history, floors, self._told = self._durable_history, None, self._durable
-            if history is not None:
-                known = self._told_floors.spans if self._told_floors.source == history.source else []
-                floors = frames.Floors(history.source, [span for span in history.done if span not in known])
-                self._told_floors = frames.Floors(history.source, history.done)
-            self._channel.send(frames.Settled(self._broker.durable_commits, self._told, floors), is_awaited=False)
+            self._feeder.set_window(self._window.size)
 
     # Refilling
-
-    async def _keep_refilling(self) -> None:
-        """The receiver's count must not move on before ours, with what it owes, is stored."""
-        await self._broker.stored()
-        self._refill = Refill(
-            self._broker, self._log, self._feeder, self._source, self._has_owed, self._send_owed, self._skip, self.hurry
-        )
-        self._pace_refill()
-        await self._refill.run(self._position.count)
 
     def _refilled(self, task: asyncio.Task[None]) -> None:
         if not self._is_open:
@@ -357,39 +274,15 @@ class Sender:
 
     def _pace_refill(self) -> None:
         if self._refill is not None:
-            self._refill.window = 0 if self._is_paused else self._window
-            self._refill.changed.set()
+            self._refill.set_window(0 if self._is_paused else self._window.size)
 
     def _send_owed(self, delivery: Delivery) -> None:
         if not (self.batcher.waiting or self.batcher.sent):  # a connection may be cut before any answer comes
-            self._plan_settled()
+            self._settlement.plan()
         if len(delivery.message.body) > self._peer.max_body:
             self._refuse_too_large(delivery.serial, len(delivery.message.body))
         else:
             self._queue([delivery])
-
-    def _has_owed(self, owed: Owed) -> bool:
-        serial, address, size, stamp = owed.fields[:4]
-        count, received = self._log.record.count, self.received
-        position = received.receipts.pop(serial, 0)
-        # If either store was put to a later point of this refill, the receipts have gone, and the owed are next.
-        if not position and count < self._position.settled and not received.may_have_refused(serial):
-            position = count + 1
-        if position:
-            self._keep(position - 1, Rows([serial], [address], [size], [stamp]))
-        elif not received.has(serial):
-            return False
-        self._log.settle(owed)
-        return True
-
-    def _finish_owed(self, serial: int, nack: Nack | None) -> bool:
-        assert self._refill is not None
-        if (found := self._refill.unanswered.pop(serial, None)) is not None:
-            if nack is not None:
-                self._feeder.refill_refused(found[1], nack)
-            self._log.settle(found[0])
-            self._refill.changed.set()
-        return found is not None
 
     def _skip(self, lost: int) -> None:
         """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""

@@ -16,10 +16,12 @@ from adapters.site.congestion import CongestionWindow
 from adapters.site.parts import KeptParts
 from adapters.site.receipts import Receipts
 from adapters.site.receiver import Receiver
+from adapters.site.refill import Refill
 from adapters.site.sender import Sender
 from adapters.site.server.copies import Copies
 from adapters.site.server.ends import ServedDestination
 from adapters.site.server.server import InboundPeer
+from adapters.site.settlement import Settlement
 from broker.federation import interest, outbound, seen
 from broker.model.history import History
 from broker.queues.delivered import DeliveredLog
@@ -113,7 +115,7 @@ def receipts_are_not_stored(patch):
 
 @omission("relay", 23, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
-    _skip_the_commit_in(patch, Sender, "_plan_settled")
+    _skip_the_commit_in(patch, Settlement, "plan")
 
 
 @omission("exchanges", 1, "loss", "repeat")
@@ -133,7 +135,7 @@ def serials_start_again_after_a_crash(patch):
 
 @omission("shovels", 0, "leak")
 def receipts_are_never_let_go(patch):
-    patch.setattr(Sender, "_tell_settled", lambda _: None)
+    patch.setattr(Settlement, "_tell", lambda _: None)
 
 
 @omission("shovels", 2, "repeat")
@@ -308,13 +310,13 @@ def a_gap_is_told_before_the_rewind_is_stored(patch):
 
 @omission("receiver", 14, "loss", "miscount", "repeat")
 def the_refill_begins_before_the_rewind_is_stored(patch):
-    @_around(patch, Sender, "_keep_refilling")
-    async def _(keep_refilling, sender):
+    @_around(patch, Refill, "run")
+    async def _(run, refill, position):
         async def at_once():
-            del sender._broker.stored
+            del refill._broker.stored
 
-        sender._broker.stored = at_once
-        await keep_refilling(sender)
+        refill._broker.stored = at_once
+        await run(refill, position)
 
 
 @omission("receiver", 1, "miscount")
@@ -336,10 +338,10 @@ def receipts_go_while_inherited_claims_need_them(patch):
 
 @omission("long-refill", 0, "leak")
 def receipts_stay_until_a_refill_ends(patch):
-    @_around(patch, Sender, "_plan_settled")
-    def _(plan_settled, sender):
-        if not sender._log.owed:
-            plan_settled(sender)
+    @_around(patch, Settlement, "plan")
+    def _(plan, settlement):
+        if not settlement._log.owed:
+            plan(settlement)
 
 
 @omission("receiver", 1, "loss")
@@ -399,10 +401,10 @@ def a_restored_stream_gives_out_its_serials_again(patch):
 
 @omission("rival", 0, "repeat")
 def receipts_go_before_floors_cover_them(patch):
-    @_around(patch, Sender, "_plan_settled")
-    def _(plan_settled, sender):
-        sender._last_counted = -1
-        plan_settled(sender)
+    @_around(patch, Settlement, "plan")
+    def _(plan, settlement):
+        settlement._last_counted = -1
+        plan(settlement)
 
 
 @omission("sender", 131, "repeat")
@@ -424,9 +426,9 @@ def a_refill_has_no_floors(patch):
 
 @omission("either", 1, "repeat")
 def only_a_receipt_settles_what_is_owed(patch):
-    @_around(patch, Sender, "_has_owed")
-    def _(has_owed, sender, owed):
-        return owed.fields[0] in sender.received.receipts and has_owed(sender, owed)
+    @_around(patch, Refill, "_is_received")
+    def _(is_received, refill, owed, position):
+        return owed.fields[0] in refill._settlement.received.receipts and is_received(refill, owed, position)
 
 
 # Copies

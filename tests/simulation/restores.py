@@ -4,8 +4,7 @@ import asyncio
 from collections import Counter
 
 from adapters.link.local.queue import LocalDestination
-from adapters.site import frames, refill
-from adapters.site import sender as site_sender
+from adapters.site import frames, refill, settlement
 from adapters.site.receiver import Receiver
 from adapters.site.sender import Sender
 from broker.model.message import Message
@@ -83,7 +82,7 @@ class Restores:
         world, chance = self.world, self.chance
         world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
         if self.who != "receiver":  # floors can lag, and past this limit a restored sender may repeat
-            world.shrink(site_sender, "_RECEIPTS_UNCOVERED", 200)
+            world.shrink(settlement, "_RECEIPTS_UNCOVERED", 200)
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
 

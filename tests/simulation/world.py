@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from adapters.link.local import federated
-from adapters.site import sender
+from adapters.site import settlement
 from broker.inspect import views
 from broker.store import journal
 from gateway.links.status import State
@@ -44,9 +44,9 @@ class World:
         self._patches = patches
         self._widest_window = 1
         along, now = self.chance.choice([(1, 1), (1, 1), (2, 8), (4, 4), (8, 16), (64, 1024)])
-        self.shrink(sender, "_RECEIPTS_ALONG", along)
-        self.shrink(sender, "_RECEIPTS_NOW", now)
-        self.shrink(sender, "_RECEIPTS_UNCOVERED", now)
+        self.shrink(settlement, "_RECEIPTS_ALONG", along)
+        self.shrink(settlement, "_RECEIPTS_NOW", now)
+        self.shrink(settlement, "_RECEIPTS_UNCOVERED", now)
 
     def log(self, event):
         self.history.append(f"{self.loop.time():9.4f} {event}")
@@ -158,7 +158,7 @@ class World:
             last[way] = note.name
 
     def check_receipts_are_bounded(self):
-        most = 4 * self._widest_window + sender._RECEIPTS_NOW + sender._RECEIPTS_UNCOVERED
+        most = 4 * self._widest_window + settlement._RECEIPTS_NOW + settlement._RECEIPTS_UNCOVERED
         for site in self.sites.values():
             for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
                 check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
