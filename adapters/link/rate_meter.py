@@ -18,6 +18,10 @@ class RateMeter:
         elif count:
             self._seconds.append([now // 1000, count])
 
+    def count(self, now: int, seconds: int) -> int:
+        """In this second and so many before it, which are at most ten."""
+        first = now // 1000 - seconds
+        return sum(count for second, count in self._seconds if second >= first)
+
     def per_second(self, now: int) -> float:
-        first = now // 1000 - _SECONDS
-        return sum(count for second, count in self._seconds if second >= first) / (now / 1000 - first)
+        return self.count(now, _SECONDS) / (_SECONDS + now % 1000 / 1000)
