@@ -74,6 +74,14 @@ class Card(Struct, array_like=True, frozen=True):
     message_size: Annotated[int, Meta(ge=0, le=1 << 30)]
     earlier_first_commits: Annotated[list[int], Meta(max_length=RUNS_NAMED)] = []  # of the runs that `run` names next
 
+    @property
+    def own_run(self) -> str:
+        return self.run.partition(" ")[0]
+
+    @property
+    def earlier_runs(self) -> list[str]:
+        return self.run.split(" ")[1:]
+
 
 class _Frame(Struct, array_like=True):
     pass

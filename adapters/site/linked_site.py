@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Final, Generic, TypeVar
+from typing import Final
 
 from adapters.site import frames
 from adapters.site.codec import FrameError
@@ -11,15 +11,10 @@ from adapters.site.connection import SiteConnection
 from adapters.site.parts import BodiesUnderWay
 from adapters.site.peers import KnownPeers, NoticeChannel
 from adapters.site.trace import TracePeer
-from broker.api import Broker, TokenBucket
-from broker.model.settings import Rate
+from broker.api import Broker
 
 # What a site holds may be larger than it would take today, and must reach one that pulls it to be parked there.
 ANY_SIZE: Final = 1 << 30
-_REPORT_BURST: Final = 8
-_COMMIT_MS: Final = 500
-
-_T = TypeVar("_T")
 
 
 def count_receipts(position: frames.Position) -> int:
@@ -72,15 +67,6 @@ class LinkedSite:
                 timer.cancel()
             self._linger_timer = loop.call_later(seconds, self._release_lingering)
 
-    def is_behind(self, backlog: int, oldest_ms: int, on_their_way: int, linger_ms: int, was_behind: bool) -> bool:
-        """A backlog that waits only for a commit, for company or for an answer is not worth a report."""
-        if backlog <= on_their_way:
-            return backlog > 0 and oldest_ms > linger_ms + 2000 * self.connection.heartbeat_seconds
-        return (
-            was_behind
-            or oldest_ms > (linger_ms + 1000 * self.connection.heartbeat_seconds if on_their_way else 0) + _COMMIT_MS
-        )
-
     def _handle_shared(self, frame: frames.Frame) -> bool:
         """False for a frame that is not about the connection, or that only one side may send."""
         if isinstance(frame, frames.Ask | frames.Tell):
@@ -101,21 +87,3 @@ class LinkedSite:
         lingering, self._lingering, self._linger_timer = self._lingering, {}, None
         for release in lingering:
             release()
-
-
-class ReportLimit(Generic[_T]):
-    """Says when a report is worth its bytes: when its kind changes, and about once a heartbeat for new figures."""
-
-    def __init__(self, heartbeat: float) -> None:
-        self._bucket = TokenBucket(Rate(1 / heartbeat), _REPORT_BURST * heartbeat)
-        self._last: tuple[object, _T] | None = None
-
-    def is_due(self, kind: object, figures: _T) -> bool:
-        if (kind, figures) == self._last:
-            return False
-        if self._last is not None and kind == self._last[0]:
-            if self._bucket.wait():
-                return False
-            self._bucket.spend(1, 0)
-        self._last = kind, figures
-        return True

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Final
 
 from adapters.link.contract import Delivery
+from adapters.link.rate_meter import RateMeter
 from adapters.link.specs import USUAL_PRIORITY
 from adapters.site import frames
 from adapters.site.linked_site import LinkedSite
 
 _SMALLEST_WINDOW: Final = 256
-_WINDOW_MS: Final = 2000  # the window is twice what was answered in this period and the one before
+_WINDOW_SECONDS: Final = 3  # the window is twice what was answered in so long
 _LINGER_BYTES: Final = 64 << 10  # more company would save nothing
 
 
@@ -20,16 +21,12 @@ class MessageWindow:
     def __init__(self, most: int) -> None:
         self.size = 0
         self._most = most
-        self._period, self._answered_now, self._answered_before = 0, 0, 0
+        self._answered = RateMeter()
 
     def adapt(self, now: int, answered: int) -> bool:
         """True if its size has changed."""
-        period = now // _WINDOW_MS
-        if period != self._period:
-            self._answered_before = self._answered_now if period == self._period + 1 else 0
-            self._period, self._answered_now = period, 0
-        self._answered_now += answered
-        wanted = max(2 * (self._answered_now + self._answered_before), _SMALLEST_WINDOW)
+        self._answered.add(now, answered)
+        wanted = max(2 * self._answered.count(now, _WINDOW_SECONDS), _SMALLEST_WINDOW)
         before, self.size = self.size, min(1 << math.ceil(math.log2(wanted)), self._most)
         return self.size != before
 

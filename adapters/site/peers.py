@@ -123,7 +123,7 @@ class KnownPeers:
 
     def meet(self, info: Card) -> KnownPeer:
         other = self.by_site.setdefault(info.site, KnownPeer(info.site))
-        if info.run.partition(" ")[0] not in other.run.split(" "):
+        if info.own_run not in other.run.split(" "):
             other.backlogs = {}
             if info.store == other.store and (resumed := _resumed_at(info, other.run)) < other.commit:
                 other.warning = (
@@ -202,5 +202,5 @@ def _resumed_at(info: Card, known_runs: str) -> int:
     By its present count alone, a restored site that had been busy and restarted would pass for whole.
     """
     known, firsts = known_runs.split(" "), [info.first_commit, *info.earlier_first_commits]
-    earlier_runs = info.run.split(" ")[1:]
+    earlier_runs = info.earlier_runs
     return next((first for first, before in zip(firsts, earlier_runs, strict=False) if before in known), firsts[-1])

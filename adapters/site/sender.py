@@ -7,9 +7,9 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, Feeder, LinkError, LocalHistory, Nack, NackReason, failure_of
+from adapters.link.contract import Delivery, Feeder, LinkError, LocalHistory, Nack, NackReason, Stamp, failure_of
 from adapters.site import codec, frames
-from adapters.site.batches import Batcher, Rows
+from adapters.site.batches import Batcher, Rows, most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
 from adapters.site.pacing import Linger, MessageWindow
@@ -31,7 +31,7 @@ class SenderListener(Protocol):
 class Sender:
     """Sends what the receiver lacks, counts its answers as it does, and keeps what it has delivered.
 
-    `terms` say what the receiver files its count under.
+    It is a pushing link's `SiteSender`. `terms` say what the receiver files its count under.
     """
 
     _feeder: Feeder
@@ -70,7 +70,11 @@ class Sender:
         self._linger = Linger(peer, sending, channel.wake)
         self._window = MessageWindow(sending.window)
 
-    def start(self, feeder: Feeder, source: LocalHistory | None, unsettled: Iterable[int]) -> None:
+    def start(self, feeder: Feeder, stamp: Stamp | None, source: LocalHistory | None, unsettled: Iterable[int]) -> None:
+        """A site that pulls has the stamp already."""
+        if stamp is not None:
+            self._channel.send(frames.Begin(stamp))
+            self.batcher.most_in_batch = most_in_batch(stamp)
         log, position = self._log, self._position
         self._feeder, self._source, self._channel.supplier = feeder, source, self
         self._settlement.inherited = self.received.receipts.keys() & unsettled
@@ -104,6 +108,8 @@ class Sender:
         return len(batcher.sent) + (len(batcher.waiting) if self._linger.is_on else 0)
 
     def send(self, deliveries: list[Delivery]) -> None:
+        if not self._is_open:
+            return
         # What the receiver has already is counted in its order, and so the owed come first.
         if self.received and not (self._refilling is not None and self._settlement.counts_fewer):
             deliveries = self._without_received(deliveries)
@@ -134,6 +140,8 @@ class Sender:
 
     def handle(self, answer: frames.Answer) -> None:
         """Raises FrameError."""
+        if not self._is_open:
+            return
         nacks = [replace(nack, text=peer_text(nack.text)) for nack in answer.nacks]
         nacked = [nack.serial for nack in nacks]
         rows = self.batcher.answered(answer.counted, nacked)

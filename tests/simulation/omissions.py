@@ -332,8 +332,8 @@ def the_count_passes_what_may_come_again(patch):
 @omission("relay", 144, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
     @_around(patch, Sender, "start")
-    def _(start, sender, feeder, source, unsettled):
-        start(sender, feeder, source, ())
+    def _(start, sender, feeder, stamp, source, unsettled):
+        start(sender, feeder, stamp, source, ())
 
 
 @omission("long-refill", 0, "leak")

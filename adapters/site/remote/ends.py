@@ -11,19 +11,15 @@ from adapters.link.contract import (
     DestinationInfo,
     DestinationListener,
     EndLocation,
-    Feeder,
     LinkError,
-    LocalHistory,
     SourceInfo,
     SourceListener,
     SourceReport,
-    Stamp,
 )
 from adapters.link.control import Control, Greeting
 from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
 from adapters.site import codec, frames
-from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.connection import MAX_LINKS
 from adapters.site.linked_site import ANY_SIZE, count_receipts
@@ -122,17 +118,14 @@ class SiteSource(_SiteEnd):
     _report = SourceReport()
     _reported_at = 0
     _credit = 0
-    _is_open = False
     _has_allowed = False
     _unsettled_bytes = _largest = 0
 
     async def open(self, listener: SourceListener) -> SourceInfo:
         self._listener, spec = listener, self._spec
         self._unsettled: dict[int, int] = {}  # by serial, the cost of each that has arrived
-        self._lost_early: set[int] = set()
-        self._early: (
-            list[Delivery] | None
-        ) = []  # what came on the last connection's credit, until the link gives its own
+        # Until the link gives credit: what came on the last connection's, and the serials that are lost.
+        self._early: list[Delivery | int] | None = []
         peer = self._peer = await self._connect()
         channel = self._channel = peer.attach(self, spec.priority)
         receipts = peer.known_peers.receipts.of("", spec.lasting_name)
@@ -160,10 +153,9 @@ class SiteSource(_SiteEnd):
         )
         granted = await self._ask(request, frames.Granted)
         try:
-            unsettled = [serial for serial in codec.serials_from(granted.unsettled) if serial not in self._lost_early]
+            unsettled = codec.serials_from(granted.unsettled)
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
-        self._is_open = True
         return SourceInfo(self._place(), store, unsettled, peer.warning)
 
     def set_credit(self, window: int) -> None:
@@ -194,11 +186,10 @@ class SiteSource(_SiteEnd):
         elif isinstance(frame, frames.Aside) or not self._reply.done() or self._receiver is None:
             super().handle(frame)
         elif isinstance(frame, frames.Lost):
-            # One can follow the grant so closely that `open` has yet to return.
-            (self._listener.lost if self._is_open else self._lost_early.update)(codec.serials_from(frame.serials))
+            (self._listener.lost if self._early is None else self._keep_early)(codec.serials_from(frame.serials))
         elif deliveries := self._receiver.handle(frame):
             self._hold(deliveries)
-            (self._listener.arrived if self._early is None else self._early.extend)(deliveries)
+            (self._listener.arrived if self._early is None else self._keep_early)(deliveries)
 
     def close(self) -> None:
         if self._receiver is not None:
@@ -206,10 +197,18 @@ class SiteSource(_SiteEnd):
             self._peer.connection.awaiting.discard(self._receiver)
         super().close()
 
+    def _keep_early(self, news: list[Delivery] | list[int]) -> None:
+        assert self._early is not None
+        self._early += news
+        if len(self._early) > frames.MOST_LISTED:
+            raise codec.FrameError(f"more than {frames.MOST_LISTED} messages are unsettled")
+
     def _pass_on_early(self) -> None:
-        early, self._early = self._early, None
-        if early and self._channel is not None:
-            self._listener.arrived(early)
+        early, self._early = self._early or [], None
+        if (arrived := [each for each in early if isinstance(each, Delivery)]) and self._channel is not None:
+            self._listener.arrived(arrived)
+        if (lost := [each for each in early if isinstance(each, int)]) and self._channel is not None:
+            self._listener.lost(lost)
 
     def _hold(self, deliveries: list[Delivery]) -> None:
         """The link holds whatever arrives, so a sender that does not keep to its credit is stopped here."""
@@ -235,7 +234,7 @@ class SiteSource(_SiteEnd):
 
 
 class SiteDestination(_SiteEnd):
-    """Pushes to another site. It is its own `SiteSender`."""
+    """Pushes to another site."""
 
     _listener: DestinationListener
     _spec: DestinationSpec
@@ -268,29 +267,11 @@ class SiteDestination(_SiteEnd):
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
         self._sender = sender
-        return DestinationInfo(self._place(), peer.max_body, self, list(sender.received.receipts), peer.warning)
-
-    def start(self, feeder: Feeder, stamp: Stamp, source: LocalHistory | None, unsettled: list[int]) -> None:
-        assert self._sender is not None
-        self._send(frames.Begin(stamp))
-        self._sender.batcher.most_in_batch = most_in_batch(stamp)
-        self._sender.start(feeder, source, unsettled)
+        return DestinationInfo(self._place(), peer.max_body, sender, list(sender.received.receipts), peer.warning)
 
     def send(self, deliveries: list[Delivery]) -> None:
         if self._sender is not None:
             self._sender.send(deliveries)
-
-    def hurry(self) -> None:
-        if self._sender is not None:
-            self._sender.hurry()
-
-    def set_paused(self, on: bool) -> None:
-        if self._sender is not None:
-            self._sender.set_paused(on)
-
-    def forget(self, serials: list[int]) -> None:
-        if self._sender is not None:
-            self._sender.forget(serials)
 
     def keeping_up_with(self) -> int:
         return 0 if self._sender is None else self._sender.keeping_up_with()

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from itertools import count
 from typing import Final, Protocol
 
-from msgspec.structs import replace
-
 from adapters.link.contract import LineDown, LinkError
 from adapters.link.specs import Remote
 from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError
 from adapters.site.connection import FIRST_LINK_CHANNEL, SiteConnection
-from adapters.site.linked_site import LinkedSite, ReportLimit
+from adapters.site.linked_site import LinkedSite
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.descriptor import SiteOptions
+from adapters.site.reports import keep_reporting
 from adapters.site.trace import TracePeer
 from adapters.transport.client import peer_text
 from broker.api import Broker
@@ -105,15 +104,12 @@ class OutboundPeer(LinkedSite):
         self.known_peers.record_warning(self.known_peers.meet(welcome.card), peer_text(welcome.warning))
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
-        limit, linger_ms = ReportLimit[tuple[int, int]](remote.heartbeat), int(SiteOptions.of(remote).linger * 1000)
-        is_behind = True
-        while True:
-            now, on_their_way = backlog(), sum([end.keeping_up_with() for end in self._ends.values()])
-            is_behind = self.is_behind(now.backlog, now.oldest_ms, on_their_way, linger_ms, is_behind)
-            now = now if is_behind else replace(now, backlog=0, oldest_ms=0)
-            if limit.is_due((is_behind, now.parked > 0), (now.backlog, now.parked)):
-                self.connection.send(now)
-            await asyncio.sleep(_REPORT_SECONDS)
+        def look() -> tuple[frames.Standing, int, object]:
+            standing = backlog()
+            return standing, sum([end.keeping_up_with() for end in self._ends.values()]), standing.parked > 0
+
+        linger_ms = int(SiteOptions.of(remote).linger * 1000)
+        await keep_reporting(look, self.connection.send, _REPORT_SECONDS, remote.heartbeat, linger_ms)
 
     async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
         if isinstance(frame, frames.Probe):

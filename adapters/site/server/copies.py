@@ -20,10 +20,6 @@ class StoreCopied(LinkError):
         super().__init__(f"two copies of the store of site {site} are running, and the other one has the link")
 
 
-def run_of(card: Card) -> str:
-    return card.run.partition(" ")[0]
-
-
 class Copies:
     """Decides which copy of each site's store may link in."""
 
@@ -33,7 +29,7 @@ class Copies:
 
     def refuse(self, other: KnownPeer, card: Card, address: str) -> StoreCopied:
         """One hello may be a late one from a run that has ended since. A second is not."""
-        run, known = run_of(card), self._marked_run(other, card)
+        run, known = card.own_run, self._marked_run(other, card)
         if (known or self._refused_once.get(other.site) == run) and known != run:
             other.copies = [run, *[each for each in other.copies if each != known]][:_MOST_COPIES]
             other.copy_address = address
@@ -49,7 +45,7 @@ class Copies:
     def admit(self, other: KnownPeer, card: Card) -> None:
         if card.store != other.store or self._marked_run(other, card):
             other.copies = []
-        other.holder, other.left_ms = run_of(card), 0
+        other.holder, other.left_ms = card.own_run, 0
 
     def _marked_run(self, other: KnownPeer, card: Card) -> str:
         """That of a copy, if the card's run is one or descends from one."""

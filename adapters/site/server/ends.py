@@ -19,8 +19,9 @@ from adapters.site import frames
 from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError, differences, encode
-from adapters.site.linked_site import LinkedSite, ReportLimit
+from adapters.site.linked_site import LinkedSite
 from adapters.site.receiver import Receiver
+from adapters.site.reports import keep_reporting
 from adapters.site.sender import Sender
 from broker.api import LinkSession
 from broker.model.clock import Clock
@@ -319,7 +320,7 @@ class ServedSource(_ServedEnd):
             self._opened()
             self._source.receive_control(Greeting(self._site))
             sender.set_paused(not self._allowed)
-            sender.start(self, self._source, unsettled)
+            sender.start(self, None, self._source, unsettled)
             again = [serial for serial in unsettled if not sender.received.has(serial)]
             self._channel.send(frames.Granted(differences(again)))
             await self._keep_reporting(sender)
@@ -334,20 +335,16 @@ class ServedSource(_ServedEnd):
         return asked if asked is None or most is None else replace(asked, max_bytes=min(asked.max_bytes, most))
 
     async def _keep_reporting(self, sender: Sender) -> None:
-        """The other site counts the age on by itself, so a link with nothing new to say is quiet."""
-        peer, is_behind = self._peer, True
-        limit = ReportLimit[SourceReport](peer.connection.heartbeat_seconds)
-        while True:
+        def look() -> tuple[SourceReport, int, object]:
             report = self._source.report()
             self._link.refused(report.trouble)  # with no trouble, that clears it
-            on_their_way = sender.keeping_up_with() if self._allowed else 0
-            is_behind = peer.is_behind(
-                report.backlog, report.oldest_ms, on_their_way, self._request.sending.linger_ms, is_behind
-            )
-            report = report if is_behind else replace(report, backlog=0, oldest_ms=0)
-            if limit.is_due((is_behind, report.trouble, report.notice), replace(report, oldest_ms=0)):
-                self._channel.send(frames.Status(report))
-            await asyncio.sleep(_REPORT_SECONDS)
+            return report, sender.keeping_up_with() if self._allowed else 0, (report.trouble, report.notice)
+
+        def send(report: SourceReport) -> None:
+            self._channel.send(frames.Status(report))
+
+        heartbeat, linger_ms = self._peer.connection.heartbeat_seconds, self._request.sending.linger_ms
+        await keep_reporting(look, send, _REPORT_SECONDS, heartbeat, linger_ms)
 
 
 def _bounded(asked: QueueSettings) -> QueueSettings:

@@ -20,7 +20,7 @@ from adapters.site.codec import FrameError, encode
 from adapters.site.connection import FIRST_LINK_CHANNEL, MAX_LINKS, BinarySocket, SiteConnection
 from adapters.site.linked_site import ANY_SIZE, LinkedSite, count_receipts
 from adapters.site.peers import KnownPeer, KnownPeers
-from adapters.site.server.copies import Copies, StoreCopied, run_of
+from adapters.site.server.copies import Copies, StoreCopied
 from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
 from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
@@ -179,7 +179,7 @@ class SiteServer:
                 raise self._copies.refuse(other, info, address)
             for peer in rivals:
                 peer.end("a newer connection from the same site replaced this one")
-            if any(run_of(info) in peer.card.run.split(" ")[1:] for peer in rivals):  # a node that was deposed
+            if any(info.own_run in peer.card.earlier_runs for peer in rivals):  # a node that was deposed
                 raise LinkError(f"a later run of site {info.site} has taken over from this one")
 
 

@@ -148,6 +148,13 @@ def test_a_loss_may_be_told_in_the_packet_of_the_grant(puller, store):
         assert bodies_of(amqp.take(puller.site, "in", 1)) == [SMALL.body]
 
 
+def test_only_so_many_losses_wait_for_the_links_first_credit(puller, store):
+    early = frames.Granted([]), frames.Lost([1] * frames.MOST_LISTED), frames.Lost([1])
+    with puller.next_try(store) as (peer, _):
+        pieces = [(peer.channel, codec.RAW, codec.encode(frame)) for frame in early]
+        puller.says("messages are unsettled", peer, lambda: peer.packet(*pieces))
+
+
 def test_reported_figures_are_kept_to_what_a_frame_can_pass_on(puller, store):
     with puller.next_try(store) as (peer, _):
         peer.tell(grant(peer), frames.Status(SourceReport((1 << 64) - 1, -(1 << 63), -5)))
