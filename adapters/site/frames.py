@@ -24,7 +24,8 @@ MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 MOST_IN_BATCH: Final = 1024
 MOST_LISTED: Final = MAX_RECEIPTS + MOST_IN_BATCH  # serials, since a batch that passes the limit is taken whole
 MOST_PIECES: Final = 1024
-MOST_REFUSED: Final = 256
+MOST_PARKED: Final = 256
+MOST_UNCOVERED: Final = 1024
 MOST_SITES_ON_THE_WAY: Final = 16
 MOST_ACCOUNTS: Final = 20_000
 LONGEST_PATIENCE_MS: Final = 60_000
@@ -161,6 +162,7 @@ class Notices(_Frame, tag=15):
 
     wall_ms: Count
     notices: Annotated[list[Notice], Meta(max_length=MOST_NOTICES)]
+    lost: Count = 0  # of the reader's messages, in all restores of the sender
 
 
 # About one link, on its channel
@@ -185,6 +187,13 @@ class Floors(Struct, array_like=True, frozen=True):
     spans: Spans = []
 
 
+class Parked(Struct, array_like=True, frozen=True):
+    """The serials that the sender has parked, which no floor vouches for."""
+
+    latest: Annotated[list[Number], Meta(max_length=MOST_PARKED)] = []
+    earlier: tuple[Number, Number] | None = None  # the span of those before them
+
+
 class Partial(Struct, array_like=True, frozen=True):
     """The beginning of a large body, which the receiver has kept."""
 
@@ -201,8 +210,9 @@ class Position(Struct, array_like=True, frozen=True):
     # For the rest, the serials at consecutive positions, each list with the position before its first.
     receipts: Annotated[list[tuple[Count, Serials]], Meta(max_length=MOST_LISTED)] = []
     floors: Floors = Floors()
-    refused: Annotated[list[Number], Meta(max_length=MOST_REFUSED)] = []  # the latest, which no floor vouches for
-    doubtful: tuple[Number, Number] | None = None  # the span of those before them
+    parked: Parked = Parked()
+    # The latest serials whose receipts went before a floor covered them, each less the one before it.
+    uncovered: Annotated[list[Number], Meta(max_length=MOST_UNCOVERED)] = []
     partial: Partial | None = None
 
 
@@ -228,7 +238,6 @@ class Offer(OnChannel, tag=10):
     federating: Federating | None = None
     stream: Name | None = None
     priority: Priority = USUAL_PRIORITY
-    drops_unroutable: bool = False
 
 
 class Accepted(OnChannel, tag=11):
@@ -308,6 +317,7 @@ class Settled(OnChannel, tag=14):
     commit: Count
     count: Count
     floors: Floors | None = None  # those that have changed
+    parked: Parked | None = None  # those that the receiver does not list yet
 
 
 class Skip(OnChannel, tag=19):

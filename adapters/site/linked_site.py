@@ -54,10 +54,6 @@ class LinkedSite:
     def saw(self, commit: int) -> None:
         self.known_peers.saw(self.other, commit)
 
-    def record_loss(self, count: int, is_here: bool) -> None:
-        """`is_here` says that this site's store was the one to be restored."""
-        self.known_peers.record_loss(self.other, count, is_here)
-
     def linger(self, release: Callable[[], None], seconds: float) -> None:
         """All that linger are released when the first is due, and so share their packets."""
         loop, timer = asyncio.get_running_loop(), self._linger_timer
@@ -73,6 +69,8 @@ class LinkedSite:
             self._trace_peer.handle(frame)
         elif isinstance(frame, frames.Notices):
             self._notices.handle(frame)
+            if self.card.run == self.other.run:  # else a later run has spoken since
+                self.known_peers.learn_loss(self.other, frame.lost)
         else:
             return False
         return True

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from adapters.site.connection import SiteConnection
 from adapters.site.frames import LARGEST_COUNT, MOST_NOTICES, RUNS_NAMED, Card, Notice, Notices, Standing
+from adapters.site.parked import ParkedBook
 from adapters.site.parts import KeptParts
 from adapters.site.receipts import ReceiptBook
 from adapters.site.trace import TraceQueries
@@ -25,6 +26,7 @@ _KIND: Final = "site"
 _OWN_RUN: Final = "own run"
 _FIRST_COMMITS: Final = b"first commits"
 _WENT_BACKWARDS: Final = "store-restored"  # the code of a notice about the reader's own store
+_LOSS: Final = "the restore of site %s has lost %d messages that their sender no longer keeps"
 _CLOCK_STEP_MS: Final = 60_000
 _MOST_REMOTES: Final = 64  # of one site's names for this one
 
@@ -54,6 +56,8 @@ class KnownPeer(Struct):
     dismissed: list[str] = []  # the latest of either kind
     lost_here: int = 0  # of its messages, in a restore of this site. These two stand until they are dismissed.
     lost_there: int = 0
+    ever_lost_here: int = 0  # likewise between these two stores, dismissed or not
+    ever_lost_there: int = 0
     holder: str = ""  # the run that last linked in
     left_ms: int = 0  # when that said goodbye, by the steady clock
     copies: list[str] = []  # the runs of other live copies of its store
@@ -72,7 +76,7 @@ class NoticeChannel:
     site: str
     _restored: Callable[[str], None]
     received: Sequence[Notice] = ()
-    _sent: list[Notice] | None = None
+    _sent: tuple[list[Notice], int] | None = None
     _sent_lead: int = 0  # of our wall clock over our steady one
     _their_lead: int | None = None  # of their wall clock over our steady one
 
@@ -81,12 +85,12 @@ class NoticeChannel:
         """Of the other site."""
         return 0 if self._their_lead is None else self._clock.now() + self._their_lead - self._clock.wall()
 
-    def send(self, notices: Sequence[Notice]) -> None:
+    def send(self, notices: Sequence[Notice], lost: int) -> None:
         wall, listed = self._clock.wall(), list(notices[:MOST_NOTICES])
         lead = wall - self._clock.now()
-        if listed != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS:
-            self._sent, self._sent_lead = listed, lead
-            self._connection.send(Notices(max(wall, 0), listed))
+        if (listed, lost) != self._sent or abs(lead - self._sent_lead) > _CLOCK_STEP_MS:
+            self._sent, self._sent_lead = (listed, lost), lead
+            self._connection.send(Notices(max(wall, 0), listed, lost))
 
     def handle(self, frame: Notices) -> None:
         self._their_lead = frame.wall_ms - self._clock.now()
@@ -111,6 +115,7 @@ class KnownPeers:
         self.own_info = Card(broker.site, broker.store_id, run, commits, broker.limits.message_size, earlier)
         self.channels: set[NoticeChannel] = set()  # one for each open connection
         self.receipts = ReceiptBook(broker)
+        self.parked = ParkedBook(broker)
         self.parts = KeptParts(lambda: broker.limits.memory // 8)
         self.windows: dict[str, int] = {}  # by site, what its line carried when the last connection ended
         self.refused_as_copy: dict[str, str] = {}  # by remote, its words
@@ -131,6 +136,8 @@ class KnownPeers:
                     f"{resumed}, as after a restored backup"
                 )
                 log.error("%s", other.warning)
+            if info.store != other.store:
+                other.ever_lost_here = other.ever_lost_there = 0
             other.store, other.run, other.commit = info.store, info.run, info.first_commit
         self.saw(other, other.commit)
         return other
@@ -159,15 +166,21 @@ class KnownPeers:
         other.warning = other.own_warning = ""
         self.save(other)
 
-    def record_loss(self, other: KnownPeer, count: int, is_here: bool) -> None:
-        """The other site gives the count, and no sum of those may outgrow what the store can write."""
-        if is_here:
-            other.lost_here = min(other.lost_here + count, LARGEST_COUNT)
-        else:
-            other.lost_there = min(other.lost_there + count, LARGEST_COUNT)
-        restored = self._broker.site if is_here else other.site
-        log.error("the restore of site %s has lost %d messages that their sender no longer keeps", restored, count)
+    def record_loss(self, other: KnownPeer, count: int) -> None:
+        """In a restore of this site. The other gives the count, and no sum of those may outgrow a frame's."""
+        other.lost_here = min(other.lost_here + count, LARGEST_COUNT)
+        other.ever_lost_here = min(other.ever_lost_here + count, LARGEST_COUNT)
+        log.error(_LOSS, self._broker.site, count)
         self.save(other)
+        self.send_notices(self._notices)
+
+    def learn_loss(self, other: KnownPeer, ever: int) -> None:
+        """Only the receiver's count is true to what it lacks after any restores, so the sender shows that one."""
+        if more := ever - other.ever_lost_there:
+            other.lost_there, other.ever_lost_there = min(max(other.lost_there + more, 0), LARGEST_COUNT), ever
+            if more > 0:
+                log.error(_LOSS, other.site, more)
+            self.save(other)
 
     def dismiss_losses(self, other: KnownPeer) -> None:
         other.lost_here = other.lost_there = 0
@@ -192,8 +205,9 @@ class KnownPeers:
         self._broker.remember(_KIND, other.site.encode(), lambda: msgpack.encode(other))
 
     def _send_notices(self, channel: NoticeChannel) -> None:
-        warning = self.by_site[channel.site].warning
-        channel.send([*([Notice(_WENT_BACKWARDS, warning)] if warning else []), *self._notices.get(channel.site, ())])
+        other = self.by_site[channel.site]
+        warnings = [Notice(_WENT_BACKWARDS, other.warning)] if other.warning else []
+        channel.send([*warnings, *self._notices.get(channel.site, ())], other.ever_lost_here)
 
 
 def _resumed_at(info: Card, known_runs: str) -> int:

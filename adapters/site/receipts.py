@@ -1,12 +1,14 @@
 """What this site has received over each link, so that nothing arrives twice, even from a sender that was restored."""
 
+from itertools import chain
 from typing import Final
 
 from msgspec import Struct, msgpack
 
 from adapters.link.specs import REPLAY_SERIALS
-from adapters.site.codec import differences
-from adapters.site.frames import MOST_REFUSED, Floors, Partial, Position
+from adapters.site.codec import differences, serials_from
+from adapters.site.frames import MOST_UNCOVERED, Floors, Parked, Partial, Position
+from adapters.site.parked import ParkedSerials
 from broker.api import MOST_RUNS, Broker
 
 _KIND: Final = "positions"
@@ -23,8 +25,8 @@ class ReceiptsRecord(Struct, array_like=True):
     receipts: list[tuple[int, list[int]]] = []
     source: str = ""
     floors: dict[int, int] = {}  # by the first serial of a run, the last that is finished
-    refused: list[int] = []
-    doubtful: tuple[int, int] | None = None
+    parked: Parked = Parked()
+    uncovered: list[int] = []  # as differences, like the position's
 
 
 class Receipts:
@@ -49,7 +51,7 @@ class Receipts:
         record = self.record
         receipts = [(before, differences(serials)) for before, serials in record.receipts]
         floors = Floors(record.source, list(record.floors.items()))
-        return Position(record.count, record.settled, receipts, floors, list(record.refused), record.doubtful, partial)
+        return Position(record.count, record.settled, receipts, floors, record.parked, record.uncovered, partial)
 
     def add(self, serials: list[int]) -> None:
         record = self.record
@@ -59,30 +61,23 @@ class Receipts:
         record.count += len(serials)
         self.save()
 
-    def refuse(self, serial: int) -> None:
-        """The sender parks it. If that is undone by a restore, the message must come again."""
-        record = self.record
-        if serial < REPLAY_SERIALS and serial not in record.refused:
-            record.refused.append(serial)
-            if len(record.refused) > MOST_REFUSED:
-                known = [record.refused.pop(0), *(record.doubtful or ())]
-                record.doubtful = min(known), max(known)
-            self.save()
-
-    def forget(self, count: int, floors: Floors | None) -> None:
+    def forget(self, count: int, floors: Floors | None, parked: Parked | None = None) -> None:
         """The sender has durably settled all up to this position."""
         record = self.record
+        gone = list(chain.from_iterable([serials[: max(count - before, 0)] for before, serials in record.receipts]))
         record.settled = max(record.settled, count)
         record.receipts = [
             (max(before, count), serials[max(count - before, 0) :])
             for before, serials in record.receipts
             if before + len(serials) > count
         ]
+        if parked is not None or record.parked.latest:
+            known = ParkedSerials(record.parked)
+            known.discard(gone)  # they have passed at a later try
+            known.add(parked or Parked())
+            record.parked = known.listed()
         if floors is not None:
-            known = record.floors if floors.source == record.source else {}
-            for first, last in floors.spans:
-                known[first] = max(last, known.pop(first, last))
-            record.source, record.floors = floors.source, dict(list(known.items())[-MOST_RUNS:])
+            self._raise_floors(floors, gone)
         self.save()
 
     def skip(self, count: int) -> None:
@@ -91,6 +86,20 @@ class Receipts:
 
     def save(self) -> None:
         self._broker.remember(_KIND, self.key, self._encode)
+
+    def _raise_floors(self, floors: Floors, gone: list[int]) -> None:
+        """`gone` have just lost their receipts. A floor can lag, and none will come for a past that was undone."""
+        record = self.record
+        known, earlier = (record.floors, record.uncovered) if floors.source == record.source else ({}, [])
+        for first, last in floors.spans:
+            known[first] = max(last, known.pop(first, last))
+        record.source, record.floors = floors.source, dict(list(known.items())[-MOST_RUNS:])
+        uncovered = serials_from(earlier) + gone
+        for first, last in [*reversed(record.floors.items()), (REPLAY_SERIALS, 1 << 63)]:
+            if uncovered and first <= (highest := max(uncovered)) and (lowest := min(uncovered)) <= last:
+                are_all = first <= lowest and highest <= last
+                uncovered = [] if are_all else [serial for serial in uncovered if not first <= serial <= last]
+        record.uncovered = differences(uncovered[max(len(uncovered) - MOST_UNCOVERED, 0) :])
 
     def _encode(self) -> bytes:
         return msgpack.encode(self._by_store)

@@ -49,18 +49,16 @@ class Receiver:
             self._add_part(frame)
         elif isinstance(frame, frames.Settled):
             self._peer.saw(frame.commit)
-            self._receipts.forget(min(frame.count, self._receipts.record.count), frame.floors)
+            self._receipts.forget(min(frame.count, self._receipts.record.count), frame.floors, frame.parked)
         elif isinstance(frame, frames.Skip) and (lost := frame.count - self._receipts.record.count) > 0:
             self._receipts.skip(frame.count)
-            self._peer.record_loss(lost, is_here=True)
+            self._peer.known_peers.record_loss(self._peer.other, lost)
         return _NOTHING
 
-    def finished(self, counted: list[int], nacks: Sequence[Nack] = (), refused: Sequence[int] = ()) -> None:
+    def finished(self, counted: list[int], nacks: Sequence[Nack] = ()) -> None:
         """In the step that stores the messages, so that their receipts share that commit."""
         if counted:
             self._receipts.add(counted)
-        for serial in refused:
-            self._receipts.refuse(serial)
         if self._body_serial >= 0 and self._body_serial in counted + [nack.serial for nack in nacks]:
             self._body, self._body_serial = PartialBody(), -1
         self._broker.after_commit(lambda: self._stored(counted, nacks))

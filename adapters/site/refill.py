@@ -99,7 +99,7 @@ class Refill:
         count, received = self._log.record.count, self._settlement.received
         at = received.receipts.pop(serial, 0)
         # If either store was put to a later point of this refill, the receipts have gone, and the owed are next.
-        if not at and count < position.settled and not received.may_have_refused(serial):
+        if not at and count < position.settled and not received.parked.may_have(serial):
             at = count + 1
         if at:
             self._settlement.count(at - 1, Rows([serial], [address], [size], [stamp]))

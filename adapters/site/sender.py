@@ -13,6 +13,7 @@ from adapters.site.batches import Batcher, Rows, most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
 from adapters.site.pacing import Linger, MessageWindow
+from adapters.site.parked import ParkedSerials
 from adapters.site.refill import Refill
 from adapters.site.settlement import Settlement
 from adapters.transport.client import peer_text
@@ -31,7 +32,8 @@ class SenderListener(Protocol):
 class Sender:
     """Sends what the receiver lacks, counts its answers as it does, and keeps what it has delivered.
 
-    It is a pushing link's `SiteSender`. `terms` say what the receiver files its count under.
+    `terms` say what the receiver files its count under. `link` is the lasting name of a link that pushes, whose
+    `SiteSender` this is. One that pulls parks at the receiver.
     """
 
     _feeder: Feeder
@@ -46,8 +48,10 @@ class Sender:
         sending: frames.Sending,
         position: frames.Position,
         is_federated: bool,
+        link: str = "",
     ) -> None:
-        self._settlement = Settlement(peer, channel, log, position, self._history)
+        parked = peer.known_peers.parked.of(link) if link else ParkedSerials()
+        self._settlement = Settlement(peer, channel, log, position, self._history, parked)
         self.received = self._settlement.received
         self._peer = peer
         self._broker = broker = peer.broker
@@ -55,6 +59,7 @@ class Sender:
         self._listener = listener
         self._log = log
         self._terms = terms
+        self._link = link
         self._sending = sending
         self._position = position
         max_frame = peer.max_body + codec.FRAME_SLACK
@@ -137,6 +142,9 @@ class Sender:
     def forget(self, serials: list[int]) -> None:
         self._settlement.inherited.difference_update(serials)
         self._catch_up()
+
+    def parked(self, serial: int) -> None:
+        self._peer.known_peers.parked.add(self._link, serial)
 
     def handle(self, answer: frames.Answer) -> None:
         """Raises FrameError."""
@@ -295,7 +303,6 @@ class Sender:
     def _skip(self, lost: int) -> None:
         """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""
         if lost:
-            self._peer.record_loss(lost, is_here=False)
             self._feeder.receiver_lost(lost, self._log.owed)
         if self._source is not None:
             self._source.send_retained(with_clears=True)

@@ -9,6 +9,7 @@ from adapters.site.already_received import AlreadyReceived
 from adapters.site.batches import Rows
 from adapters.site.channel import Channel
 from adapters.site.linked_site import LinkedSite
+from adapters.site.parked import ParkedSerials
 from broker.api import DeliveredLog
 from broker.model.history import History
 
@@ -21,7 +22,7 @@ _RECEIPTS_UNCOVERED: Final = 1024  # so many may wait for a floor
 class Settlement:
     """Brings the log's count level with the receiver's, and tells that how far it is durable.
 
-    `history` says what the source has finished with.
+    `history` says what the source has finished with, and `parked` which of that the receiver has not got.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Settlement:
         log: DeliveredLog,
         position: frames.Position,
         history: Callable[[], History | None],
+        parked: ParkedSerials,
     ) -> None:
         self.received = AlreadyReceived(position)
         self.inherited: set[int] = set()  # unsettled here, so their receipts must stay
@@ -40,10 +42,12 @@ class Settlement:
         self._log = log
         self._position = position
         self._history = history
+        self._parked = parked
         self._last_counted = -1  # a serial
         self._planned = self._durable = self._told = position.settled
         self._durable_history: History | None = None
         self._told_floors = position.floors
+        self._told_parked = ParkedSerials(position.parked)
 
     @property
     def counts_fewer(self) -> bool:
@@ -93,4 +97,7 @@ class Settlement:
                 known = self._told_floors.spans if self._told_floors.source == history.source else []
                 floors = frames.Floors(history.source, [span for span in history.done if span not in known])
                 self._told_floors = frames.Floors(history.source, history.done)
-            self._channel.send(frames.Settled(self._broker.durable_commits, self._told, floors), is_awaited=False)
+            if (parked := self._parked.unknown_to(self._told_parked)) is not None:
+                self._told_parked.add(parked)
+            settled = frames.Settled(self._broker.durable_commits, self._told, floors, parked)
+            self._channel.send(settled, is_awaited=False)

@@ -186,14 +186,15 @@ _FULL = Message(
     *(True, 3, 90_000, 1, {"x-death": [{"count": 1}]}, (b"s.c",), b"minted", FederationHeader("s", 1, 1), (5, "a")),
 )
 _REPLY = Message("amq.topic", b"in.1", b"hi", federation_header=FederationHeader("", 0, 1, FederationKind.REPLY))
+_PARKED = frames.Parked([5], (2, 3))
 _POSITION = frames.Position(
-    4, 1, [(1, [7, 1]), (3, [20])], frames.Floors("1", [(1, 9)]), [5], (2, 3), frames.Partial(2, 1, b"digest")
+    4, 1, [(1, [7, 1]), (3, [20])], frames.Floors("1", [(1, 9)]), _PARKED, [11, 2], frames.Partial(2, 1, b"digest")
 )
 _SENDING = frames.Sending(5, 100, True, 5, KeepDelivered(90_000, 90_000))
 _INTEREST = InterestChange({b"ts.#": (InterestPath(("far",), 3),)}, True)
 _NACKS = [Nack(1, NackReason.REFUSED, "no"), Nack(2, NackReason.DUPLICATE)]
 _SHARED = [
-    _on(0, frames.Notices(1 << 40, [frames.Notice("store-restored", "a"), frames.Notice("link-refused", "b")])),
+    _on(0, frames.Notices(1 << 40, [frames.Notice("store-restored", "a"), frames.Notice("link-refused", "b")], 3)),
     _on(1, frames.Ask(1, b"token", b"id", ["far"], True, 50)),
     _on(1, [9, 1, [{"site": "a", "state": "answered"}]]),
     [bytes([PACKET]), _plain([2, [[0, codec.encode(frames.Notices(0, []))]], 0, 5])],
@@ -207,7 +208,7 @@ def _messages(channel):
         _on(channel, frames.Part(4, 0, b"ab"), STREAMED),
         _on(channel, frames.Part(4, 2, b"cd"), ALONE),
         _on(channel, _batch([1], _SMALL, has_parts=True), IN_PIECES),
-        _on(channel, frames.Settled(6, 1, frames.Floors("1", [(1, 7)]))),
+        _on(channel, frames.Settled(6, 1, frames.Floors("1", [(1, 6)]), _PARKED)),
         _on(channel, frames.Skip(9)),
         _on(channel, _batch([5], _REPLY)),
         _on(channel, frames.Part(4, 0, b"ab")),
@@ -244,7 +245,7 @@ _DIALLER = [
     _pushing(frames.Offer("l", None, "amq.topic", False, "store")),
     _pushing(frames.Offer("l", "dead", None, True, "store", priority=9)),
     _pushing(frames.Offer("l", None, None, False, "store", stream="s")),
-    _pushing(frames.Offer("l", None, "once", False, "store", drops_unroutable=True)),
+    _pushing(frames.Offer("l", None, "once", False, "store")),
     _pushing(
         frames.Offer("l", None, "amq.topic", False, "store", Federating((b"s.#",), 3)),
         _AS_FEDERATION,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from adapters.link.local import federated
 from adapters.link.local.queue import LocalSource
-from adapters.site import batches, peers
+from adapters.site import batches, parked, peers, receipts
 from adapters.site.already_received import AlreadyReceived
 from adapters.site.channel import Channel
 from adapters.site.congestion import CongestionWindow
@@ -107,8 +107,8 @@ def links_read_what_is_not_committed(patch):
 
 @omission("shovels", 11, "repeat")
 def receipts_are_not_stored(patch):
-    def without_receipts(receipts):
-        return msgpack.encode({store: replace(record, receipts=[]) for store, record in receipts._by_store.items()})
+    def without_receipts(link):
+        return msgpack.encode({store: replace(record, receipts=[]) for store, record in link._by_store.items()})
 
     patch.setattr(Receipts, "_encode", without_receipts)
 
@@ -319,7 +319,7 @@ def the_refill_begins_before_the_rewind_is_stored(patch):
         await run(refill, position)
 
 
-@omission("receiver", 1, "miscount")
+@omission("receiver", 161, "repeat")
 def a_gap_is_counted_each_time(patch):
     patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
 
@@ -389,9 +389,31 @@ def a_floor_vouches_for_runs_that_it_does_not_name(patch):
     patch.setattr(AlreadyReceived, "trust_floors", trust_floors)
 
 
-@omission("sender", 1, "loss")
-def a_floor_vouches_for_what_was_refused(patch):
-    patch.setattr(Receipts, "refuse", lambda *_: None)
+@omission("parked", 0, "loss")
+def a_floor_vouches_for_what_was_parked(patch):
+    patch.setattr(Sender, "parked", lambda *_: None)
+
+
+@omission("parked", 0, "loss")
+def parked_serials_are_not_stored(patch):
+    _never_store(patch, parked._KIND)
+
+
+@omission("parked", 0, "repeat")
+def a_serial_stays_listed_as_parked_once_it_has_passed(patch):
+    patch.setattr(parked.ParkedSerials, "discard", lambda *_: None)
+
+
+@omission("return", 4, "repeat")
+def a_serial_that_no_floor_covers_goes_with_its_receipt(patch):
+    patch.setattr(receipts, "MOST_UNCOVERED", 0)
+
+
+@omission("losses", 0, "miscount")
+def the_senders_count_of_a_loss_never_falls(patch):
+    @_around(patch, peers.KnownPeers, "learn_loss")
+    def _(learn_loss, known_peers, other, ever):
+        learn_loss(known_peers, other, max(ever, other.ever_lost_there))
 
 
 @omission("sender", 36, "loss")
@@ -401,6 +423,8 @@ def a_restored_stream_gives_out_its_serials_again(patch):
 
 @omission("rival", 0, "repeat")
 def receipts_go_before_floors_cover_them(patch):
+    patch.setattr(receipts, "MOST_UNCOVERED", 0)  # in so short a run, that list would make it good
+
     @_around(patch, Settlement, "plan")
     def _(plan, settlement):
         settlement._last_counted = -1
@@ -409,6 +433,7 @@ def receipts_go_before_floors_cover_them(patch):
 
 @omission("sender", 131, "repeat")
 def the_count_passes_a_restored_backlog(patch):
+    patch.setattr(receipts, "MOST_UNCOVERED", 0)  # in so short a run, that list would make it good
     patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
 
 

@@ -23,9 +23,10 @@ class Restores:
 
     `is_relayed` has a third site run the shovel. `has_rival` puts a consumer on the queue that the shovel reads.
     In some runs messages are parked, and in some a receiver's backup may be from a past that a restore has undone.
+    `is_undone` makes that so for a sender's.
     """
 
-    def __init__(self, world, who, is_slow=None, is_relayed=False, has_rival=False):
+    def __init__(self, world, who, is_slow=None, is_relayed=False, has_rival=False, is_undone=False):
         chance = world.chance
         self.world, self.chance, self.who = world, chance, who
         self.sender, self.receiver, *relays = world.add_sites(3 if is_relayed else 2)
@@ -33,7 +34,7 @@ class Restores:
         kind = "queue" if has_rival else chance.choice(SHOVELS if is_relayed else KINDS)
         self.is_slow = chance.random() < 0.25 if is_slow is None else is_slow
         self.strays = kind in SHOVELS and chance.random() < 0.3
-        self.branches = who == "receiver" and chance.random() < 0.25
+        self.branches = is_undone or (who == "receiver" and chance.random() < 0.25)
         self.keep = chance.choice([*KEEPS, *["on"] * 4 * (who == "either")])
         settings = world.link_settings() | {"keep_delivered": self.keep}
         self.has_ids = settings["dedup"] != "off" and chance.random() < 0.8
@@ -81,7 +82,7 @@ class Restores:
     def _shrink_limits(self):
         world, chance = self.world, self.chance
         world.shrink(refill, "_MOST_UNANSWERED", chance.choice([2, 5, 1024]))
-        if self.who != "receiver":  # floors can lag, and past this limit a restored sender may repeat
+        if self.who != "receiver" and not self.branches:  # so that the receiver's list of the uncovered is not needed
             world.shrink(settlement, "_RECEIPTS_UNCOVERED", 200)
         world.shrink(refill, "_READ_COUNT", chance.choice([3, 256]))
         world.shrink(delivered, "MIN_ENTRIES", chance.choice([2, 64]))
@@ -190,21 +191,19 @@ class Restores:
         there = self.keeper.peers.by_site[self.receiver.name].lost_there
         missed = sum(cursor.missed for cursor in self.sender.vhost.cursors.all())
         counts = f"{here} counted by the receiver and {there} by the sender, {missed} missed, and lost: {sorted(lost)}"
-        if self.who == "either":
-            # Only the receiver remembers a refusal, so two restores in turn can lose a message that was parked.
-            lost = {name for name in lost if route.messages[name].key == b"home" or not route.is_pushed}
         check(len(lost) <= here + missed, "loss", counts)
+        check(there == here, "miscount", counts)
         if self.who == "either":
-            # A restored sender forgets what it has counted, and may bring what the receiver has counted as lost.
+            # A restored sender may bring what the receiver has counted as lost.
             undone = Counter(name for names in self.crossed for name in names) - Counter(arrived)
             check(here <= undone.total(), "miscount", counts)
             consumed = [name for name in consumed if not (here and name in undone)]
         else:
             # A stream counts as missed all that it drops unsettled, though some of that may have crossed.
             check(here <= len(lost), "miscount", counts)
-            check(there >= here if self.branches else there == here, "miscount", counts)
             check(not here or (self.who != "sender" and (self.keep != "on" or self.is_trimmed)), "loss", counts)
-        if not self.has_rival:  # what that gives back at a crash is passed on late
+        # What a rival gives back at a crash is passed on late, and so is what only an undone past still held.
+        if not (self.has_rival or (self.branches and self.who != "receiver")):
             route.check_order(consumed)
         world.log(counts)
         return lost

@@ -139,6 +139,10 @@ class Site:
         self.is_up = False
         self.process.run(self.world.spawn, self._stop())
 
+    def restart_with(self, **sections):
+        self.file, self._routes = self.file | sections, None
+        self.crash()
+
     def wipe(self):
         self.restore(Backup({}, []))
 

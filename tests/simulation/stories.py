@@ -1,6 +1,6 @@
 """Every story by name. A story and a seed make one run, always the same."""
 
-from tests.simulation import copies, exchanges, lines, queues, restores
+from tests.simulation import copies, exchanges, lines, queues, restores, turns
 
 STORIES = {
     "exchanges": exchanges.story(),
@@ -18,8 +18,12 @@ STORIES = {
     "sender": restores.story("sender"),
     "slow-sender": restores.story("sender", is_slow=True),
     "rival": restores.story("sender", has_rival=True),
+    "undone": restores.story("sender", is_undone=True),
     "both": restores.story("both"),
     "either": restores.story("either"),
+    "parked": turns.parked,
+    "return": turns.return_to_an_undone_past,
+    "losses": turns.losses,
     "settings": restores.settings,
     "copies": copies.copies,
 }

@@ -166,7 +166,7 @@ class World:
     async def check_rest(self):
         """With nothing to do, nothing is kept, sent or written."""
         await asyncio.sleep(1.1)  # the last reports of backlogs
-        await self.until(lambda: not self._waits_for_a_ping(), "a settlement is never told")
+        await self.until(lambda: not self.waits_for_a_ping(), "a settlement is never told")
         await self.settle()
         began = self.loop.time()
         for _ in range(4):  # what was kept after delivery may yet age, and its blocks be compacted
@@ -180,6 +180,9 @@ class World:
             check(site.broker.durable_commits == before, "unrest", f"{site.name} still writes to its store")
             for queue in site.vhost.queues.values():
                 check(not queue.unsettled, "leak", f"{site.name} keeps {queue.unsettled} claims in {queue.name}")
+
+    def waits_for_a_ping(self):
+        return any(channel._connection._along for site in self.sites.values() for channel in site.peers.channels)
 
     def _strike(self, fault, site):
         chance = self.chance
@@ -204,9 +207,6 @@ class World:
 
     def _is_refilling(self):
         return any(not site.is_up or site.owes for site in self.sites.values())
-
-    def _waits_for_a_ping(self):
-        return any(channel._connection._along for site in self.sites.values() for channel in site.peers.channels)
 
     def _unrest(self, began):
         for site in self.sites.values():

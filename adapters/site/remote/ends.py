@@ -257,13 +257,15 @@ class SiteDestination(_SiteEnd):
             spec.federating,
             spec.stream,
             spec.priority,
-            spec.drops_unroutable,
         )
         position = (await self._ask(offer, frames.Accepted)).position
         log, terms = self._session.delivered(claimant_name("", spec.lasting_name)), f"{peer.broker.site} {store}"
+        is_federated = spec.federating is not None
         try:
             count_receipts(position)
-            sender = Sender(peer, channel, listener, log, terms, self._sending, position, spec.federating is not None)
+            sender = Sender(
+                peer, channel, listener, log, terms, self._sending, position, is_federated, spec.lasting_name
+            )
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
         self._sender = sender

@@ -148,8 +148,7 @@ class ServedDestination(_ServedEnd):
         self._link.moved(len(taken) + len(nacks))
         # The destination's own dedup may have parked a duplicate as a conflict, which must not happen twice.
         counted = taken + [nack.serial for nack in nacks if nack.reason is NackReason.DUPLICATE]
-        parked = (NackReason.REFUSED, *([] if self._offer.drops_unroutable else [NackReason.UNROUTABLE]))
-        self._receiver.finished(counted, nacks, [nack.serial for nack in nacks if nack.reason in parked])
+        self._receiver.finished(counted, nacks)
 
     def pushed_back(self, pushback: Pushback) -> None:
         """A local destination takes nothing after a refusal."""

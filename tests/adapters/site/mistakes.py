@@ -109,6 +109,8 @@ POSITIONS = {
     "more settled than counted": (frames.Position(1, 2), "do not match its count"),
     "a negative receipt": (frames.Position(1, 0, [(0, [-1])]), "a serial is out of range"),
     "too many receipts": (frames.Position(1 << 20, 0, [(0, _HALF), (1 << 19, _HALF)]), "more than 263168 receipts"),
-    "too many refused": (frames.Position(refused=[1] * (frames.MOST_REFUSED + 1)), "a frame is broken"),
+    "too many parked": (frames.Position(parked=frames.Parked([1] * (frames.MOST_PARKED + 1))), "a frame is broken"),
+    "too many uncovered": (frames.Position(uncovered=[1] * (frames.MOST_UNCOVERED + 1)), "a frame is broken"),
+    "a negative one uncovered": (frames.Position(uncovered=[-1]), "a serial is out of range"),
     "a count past the limit": (frames.Position(frames.LARGEST_COUNT + 1), "a frame is broken"),
 }

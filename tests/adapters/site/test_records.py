@@ -89,17 +89,16 @@ async def test_every_position_that_a_receiver_can_reach_is_one_that_a_sender_tak
             assert received(book, "edge", "up", "one") == (count, wanted)
 
 
-@pytest.mark.parametrize("is_here", [False, True])
-async def test_no_sum_of_reported_losses_fails_a_commit(rig, caplog, is_here):
+async def test_no_sum_of_reported_losses_fails_a_commit(rig, caplog):
     caplog.set_level("CRITICAL")
     async with rig:
         known = KnownPeers(rig.broker)
         other = known.meet(CARD)
         for _ in range((1 << 64) // frames.LARGEST_COUNT):
-            known.record_loss(other, frames.LARGEST_COUNT, is_here)
+            known.record_loss(other, frames.LARGEST_COUNT)
         await rig.restart()
         other = KnownPeers(rig.broker).by_site["edge"]
-        assert other.lost_here + other.lost_there == frames.LARGEST_COUNT
+        assert other.lost_here == other.ever_lost_here == frames.LARGEST_COUNT
 
 
 async def test_only_the_latest_of_a_sites_names_for_this_one_are_kept(rig):
