@@ -184,6 +184,9 @@ class SiteSender(Protocol):
     def forget(self, serials: list[int]) -> None:
         """The source has lost these, and will not send them."""
 
+    def parked(self, serial: int) -> None:
+        """The link has parked it, whether it was sent or not."""
+
     def close(self) -> None:
         """It stores what it is answered, so it must end in the step in which its feeder stops listening."""
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 from msgspec.structs import replace
 
-from adapters.link.contract import Delivery, Nack, NackReason, SourceInfo
+from adapters.link.contract import Delivery, Nack, NackReason, SiteSender, SourceInfo
 from adapters.link.steps import Stop, StopAction
 from broker.api import Broker
 from broker.model.dead_letter import PARKED_BY, REPLY_MARK
@@ -28,6 +28,7 @@ class FailureHandler:
         self, broker: Broker, shovel: Shovel, link_state: LinkState, source_info: SourceInfo, replays: Container[int]
     ) -> None:
         self.peer = ""  # where the destination is
+        self.site: SiteSender | None = None  # if that is another site
         self._trace = broker.link_trace(shovel.vhost, shovel.name)
         self._shovel = shovel
         self._link_state = link_state
@@ -87,6 +88,8 @@ class FailureHandler:
         if direction or PARKED_BY in (message.added or ()):
             message = replace(message, added={**(message.added or {}), PARKED_BY: direction})
         self._link_state.park(message, self._source_site, reason)
+        if self.site is not None:
+            self.site.parked(delivery.serial)
 
     def _name(self, delivery: Delivery) -> bytes:
         header = delivery.message.federation_header

@@ -120,7 +120,7 @@ class Transfer:
         self._rewriter = Rewriter(
             self._broker.site, self._shovel, self.source_info, destination_info, self._broker.store_id
         )
-        self._failures.peer = destination_info.place.site
+        self._failures.peer, self._failures.site = destination_info.place.site, site
         self._records_in_doubt = site is not None and not self.source_info.store
         self._taken_before = set(destination_info.taken).intersection(self.unsettled())
         if link_state.in_doubt and self._dedup is not None:
