@@ -121,7 +121,6 @@ class DestinationSpec(End, _OfLink):
     """All that a connector, or this site, needs to make a link's destination."""
 
     waits_for_route: bool = False  # an unroutable message fails the destination, which takes none after it
-    drops_unroutable: bool = False
     vhost: str = DEFAULT_VHOST  # the link's own, at this site
     window: int = MAX_WINDOW
     address_varies: bool = False  # its address has a placeholder

@@ -78,7 +78,6 @@ def destination_spec(shovel: Shovel) -> DestinationSpec:
         waits_for_route=end.unroutable is Unroutable.WAIT,
         address_varies=end.address is not None and AddressRenderer(end.address, shovel.source.patterns).varies,
         choose_queue=None if end.partition is None else sorter(end.partition, shovel.source.patterns),
-        drops_unroutable=end.unroutable is Unroutable.DROP,
         vhost=shovel.vhost,
         window=shovel.window,
         **_shared_fields(shovel),
