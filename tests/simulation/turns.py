@@ -33,9 +33,9 @@ class Pair:
     def part(self, seconds):
         self.world.network.part(frozenset(self.world.sites), seconds)
 
-    async def back_up_with(self, *messages):
+    async def back_up_with(self, *messages, outage=1):
         """Publishes these, each given by its size and key, and returns a backup of the sender in which all wait."""
-        self.part(1)
+        self.part(outage)
         names = {self.route.publish(size, key=key) for size, key in messages}
         await self.world.until(lambda: names <= set(self.sender.confirmed), "nothing is confirmed")
         return self.sender.back_up()
