@@ -57,6 +57,12 @@ class CongestionWindow:
         """How much one link may send in its turn."""
         return min(max(int(self.limit / self._steps / 1.5), _SMALLEST_PIECE), _LARGEST_PIECE)
 
+    def next_size(self, overdue_before: float) -> int:
+        """For the next connection. If a line has become too slow for a piece to arrive in time, no report says so."""
+        size = min(self.size, IDLE_WINDOW)
+        is_stuck = self.in_flight >= _SMALLEST_PIECE and self.packets[0][1] < overdue_before
+        return max(size // 4, _SMALLEST) if is_stuck else size
+
     def room(self, now: float) -> int:
         if self.size > IDLE_WINDOW and (unused := now - self._used_at) > _UNUSED_SECONDS:
             self.size, self._used_at = max(self.size >> int(min(2 * unused, 32)), IDLE_WINDOW), now

@@ -30,6 +30,7 @@ _NOW: Final = 2
 # In heartbeats
 _DELAY: Final = 0.75  # of what can wait. A tick adds up to a quarter.
 _PROBE_AFTER: Final = 1.5
+_OVERDUE: Final = 2
 _IDLE_DIALLER: Final = 10
 _IDLE_LISTENER: Final = 12  # so that on a working line only the dialler pings
 _PROMPT_EVERY: Final = 2
@@ -88,7 +89,7 @@ class SiteConnection:
         self._goodbye: Goodbye | None = None
         self._is_greeted = False
         self._welcomed: Callable[[Greeting], None] | None = None
-        self._heartbeat = Heartbeat(self._tick, self.end)
+        self._heartbeat = Heartbeat(self._tick, self._cut)
         self._packets_sent = self._last_asked = 0
         self._ask = _NO_HURRY  # at least, in the next packet
         self._is_due = False  # a packet must go, even without pieces
@@ -122,6 +123,11 @@ class SiteConnection:
     def is_busy(self) -> bool:
         """Whether the line works, and has frames to carry in either direction."""
         return self.is_receiving or (bool(self._outbox) and self._heartbeat.seconds < self.heartbeat_seconds)
+
+    @property
+    def next_window(self) -> int:
+        """With which the next connection to the same site begins."""
+        return self.window.next_size(self._loop.time() - _OVERDUE * self.heartbeat_seconds)
 
     def open_channel(self, number: int, priority: int) -> Channel:
         channel = self._channels[number] = Channel(self._outbox, number, priority, self._is_dialler)
@@ -169,7 +175,8 @@ class SiteConnection:
         self._max_frame, self.heartbeat_seconds = message_size + codec.FRAME_SLACK, heartbeat
         self._prompt = TokenBucket(Rate(1 / (_PROMPT_EVERY * heartbeat)), _PROMPT_BURST * _PROMPT_EVERY * heartbeat)
         self.heard_at, dead_after = self._loop.time(), max(timeout, 3 * heartbeat)
-        self._heartbeat.start(beat_every=min(heartbeat / 4, 0.5), silent_after=2 * heartbeat, dead_after=dead_after)
+        beat_every = min(heartbeat / 4, 0.5)
+        self._heartbeat.start(beat_every=beat_every, silent_after=_OVERDUE * heartbeat, dead_after=dead_after)
         tasks = [self._loop.create_task(work) for work in (self._read_all(handle), self._write_all())]
         endings: list[asyncio.Future[Any]] = [*tasks, self._ended]
         try:
@@ -178,9 +185,10 @@ class SiteConnection:
                 task.result()
         except codec.FrameError as error:
             self.end(str(error), says_why=True)
-        except LinkError as error:
-            self.was_cut = self.is_open and not isinstance(error, Farewell)
+        except Farewell as error:
             self.end(str(error))
+        except LinkError as error:
+            self._cut(str(error))
         finally:
             self._heartbeat.stop()
             self.end("the connection was closed")
@@ -212,6 +220,11 @@ class SiteConnection:
                 elif self._goodbye is not None and not self.own.is_in_frame:
                     await self._socket.send(codec.encode_packet(_NO_HURRY, [(codec.RAW, codec.encode(self._goodbye))]))
         await self._socket.close()
+
+    def _cut(self, reason: str) -> None:
+        """The line has ended it, and neither site."""
+        self.was_cut |= self.is_open
+        self.end(reason)
 
     async def _read_all(self, handle: Callable[[Channel, Frame], Awaitable[None]]) -> None:
         if self._welcomed is not None:

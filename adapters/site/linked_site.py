@@ -6,7 +6,7 @@ from typing import Final
 
 from adapters.site import frames
 from adapters.site.codec import FrameError
-from adapters.site.congestion import FIRST_WINDOW, IDLE_WINDOW, CongestionWindow
+from adapters.site.congestion import FIRST_WINDOW, CongestionWindow
 from adapters.site.connection import SiteConnection
 from adapters.site.parts import BodiesUnderWay
 from adapters.site.peers import KnownPeers, NoticeChannel
@@ -76,7 +76,7 @@ class LinkedSite:
         return True
 
     def _leave(self) -> None:
-        self.known_peers.windows[self.card.site] = min(self.connection.window.size, IDLE_WINDOW)
+        self.known_peers.windows[self.card.site] = self.connection.next_window
         self._trace_peer.close()
         if self._linger_timer is not None:
             self._linger_timer.cancel()

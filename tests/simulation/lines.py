@@ -64,3 +64,17 @@ async def slow_lines(world):
         check(some.published() <= set(names), "loss", f"{some.published() - set(names)} never arrived")
         some.check_order(names)
     await world.check_rest()
+
+
+async def slowing_line(world):
+    """A fast line becomes so slow that its packets take longer than the timeout. They must get smaller."""
+    chance, (near, far) = world.chance, world.add_sites(2)
+    route = Route(world, "m", chance.choice(SHOVELS), near, far, chance.choice([near, far]), world.link_settings((20,)))
+    await world.start()
+    for bandwidth, count in ((1e6, 100), (chance.choice([1000, 1500, 2000]), 20)):
+        await world.settle()
+        world.network.bandwidth = bandwidth
+        for _ in range(count):
+            route.publish(1000)
+        await world.until(lambda: len(route.consumed()) >= len(route.messages), "nothing gets through")
+    world.check_once_each(route.consumed())

@@ -278,6 +278,13 @@ def the_line_is_given_all_at_once(patch):
     patch.setattr(CongestionWindow, "room", lambda *_: 1 << 30)
 
 
+@omission("slowing", 1, "unrest")
+def a_window_that_was_stuck_is_used_again(patch):
+    @_around(patch, CongestionWindow, "next_size")
+    def _(next_size, window, overdue_before):
+        return next_size(window, -math.inf)
+
+
 @omission("slow", 1, "unrest")
 def the_lowest_priority_goes_first(patch):
     @_around(patch, Channel, "wake")

@@ -12,6 +12,7 @@ STORIES = {
     "queues": queues.federated_queues,
     "disks": queues.full_disks,
     "slow": lines.slow_lines,
+    "slowing": lines.slowing_line,
     "receiver": restores.story("receiver"),
     "relay": restores.story("receiver", is_relayed=True),
     "long-refill": restores.long_refill,
