@@ -6,7 +6,7 @@ queue's has its expiry. Its mark is 0, or else says which refill owes it; the la
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -292,6 +292,14 @@ class DeliveredLogs:
         for owner, delivered in self._by_owner.items():
             if is_gone(owner):
                 delivered.give_up_owed()
+
+    def owners(self) -> Collection[str]:
+        """The oldest first."""
+        return self._by_owner.keys()
+
+    def delete(self, owner: str) -> None:
+        self._by_owner.pop(owner).meet("", "", None)
+        self._context.records.put(DELIVERED_RECORD, msgpack.encode((self._vhost, owner)), None)
 
     def clear(self) -> None:
         for delivered in self._by_owner.values():

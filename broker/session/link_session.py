@@ -201,6 +201,15 @@ class LinkSession(Session):
         """`owner` is the link's name as a claimant."""
         return self._vhost.delivered.of(owner)
 
+    def senders(self) -> Collection[str]:
+        """The owners that `delivered` has been asked for, oldest first."""
+        return self._vhost.delivered.owners()
+
+    def forget_sender(self, owner: str) -> None:
+        """What it has kept goes, and so does its place in a stream."""
+        self._vhost.delivered.delete(owner)
+        self._vhost.cursors.delete(owner)
+
     def retire_delivered(self, is_gone: Callable[[str], bool]) -> None:
         self._vhost.delivered.retire(is_gone)
 

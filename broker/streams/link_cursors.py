@@ -181,6 +181,11 @@ class LinkCursors:
             self._by_owner[new] = cursor = self._by_owner.pop(old)
             cursor.hand_over(self._vhost, new)
 
+    def delete(self, owner: str) -> None:
+        if owner in self._by_owner:
+            self._by_owner.pop(owner).retire()
+            self._context.records.put(CURSOR_RECORD, msgpack.encode((self._vhost, owner)), None)
+
     def all(self) -> list[LinkCursor]:
         return list(self._by_owner.values())
 
