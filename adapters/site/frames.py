@@ -33,6 +33,7 @@ MOST_NOTICES: Final = 64
 MOST_ABSORBED: Final = 8
 STAMP_BYTES: Final = 64 << 10  # the receiver stores it with each message
 LARGEST_COUNT: Final = 1 << 50
+LARGEST_JUMP: Final = LARGEST_COUNT // 2  # no count is taken past this on a site's word, so that it can go on rising
 RUNS_NAMED: Final = 8
 
 # The codes of a goodbye

@@ -1,7 +1,7 @@
 """Another site, for as long as one connection to it lasts, whichever site has dialled."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Final
 
 from adapters.site import frames
@@ -17,8 +17,15 @@ from broker.api import Broker
 ANY_SIZE: Final = 1 << 30
 
 
+def check_jump(count: int) -> None:
+    """Raises FrameError."""
+    if count > frames.LARGEST_JUMP:
+        raise FrameError(f"a link's count of messages is larger than {frames.LARGEST_JUMP}")
+
+
 def count_receipts(position: frames.Position) -> int:
     """Raises FrameError for a position that no receiver can have, before a sender stores anything by it."""
+    check_jump(position.count)
     count, end = 0, position.settled
     for before, serials in [*position.receipts, (position.count, [])]:
         if before < end:
@@ -44,6 +51,7 @@ class LinkedSite:
         self.card = card
         self.max_body = max_body
         self.other = known_peers.meet(card)
+        self.named_links: Collection[str] = ()  # in the dialler's route file
         self.bodies_out = BodiesUnderWay()
         # The other site may have given up some, and begun others, before we learn of that.
         self.bodies_in = BodiesUnderWay(slack=4)

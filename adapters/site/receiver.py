@@ -7,7 +7,7 @@ from adapters.link.contract import Delivery, Nack
 from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError, differences, serials_from
-from adapters.site.linked_site import LinkedSite
+from adapters.site.linked_site import LinkedSite, check_jump
 from adapters.site.parts import PartialBody
 from adapters.site.receipts import Receipts
 
@@ -36,6 +36,7 @@ class Receiver:
         self._counted: list[int] = []  # these two are stored, and wait for the next answer
         self._nacks: list[Nack] = []
         receipts.attach(store)
+        receipts.sessions.add(self)
 
     def position(self) -> frames.Position:
         """The sender may be told of it after the next commit."""
@@ -51,6 +52,7 @@ class Receiver:
             self._peer.saw(frame.commit)
             self._receipts.forget(min(frame.count, self._receipts.record.count), frame.floors, frame.parked)
         elif isinstance(frame, frames.Skip) and (lost := frame.count - self._receipts.record.count) > 0:
+            check_jump(frame.count)
             self._receipts.skip(frame.count)
             self._peer.known_peers.record_loss(self._peer.other, lost)
         return _NOTHING
@@ -79,6 +81,7 @@ class Receiver:
         self._channel.send(answer, is_awaited=False)
 
     def close(self) -> None:
+        self._receipts.sessions.discard(self)
         self._peer.bodies_in.end(self)
         self._peer.known_peers.parts.keep(self._receipts.key, self._body)
         self._body = PartialBody()

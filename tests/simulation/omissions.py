@@ -108,7 +108,7 @@ def links_read_what_is_not_committed(patch):
 @omission("shovels", 11, "repeat")
 def receipts_are_not_stored(patch):
     def without_receipts(link):
-        return msgpack.encode({store: replace(record, receipts=[]) for store, record in link._by_store.items()})
+        return msgpack.encode({store: replace(record, receipts=[]) for store, record in link.by_store.items()})
 
     patch.setattr(Receipts, "_encode", without_receipts)
 

@@ -160,7 +160,8 @@ class World:
     def check_receipts_are_bounded(self):
         most = 4 * self._widest_window + settlement._RECEIPTS_NOW + settlement._RECEIPTS_UNCOVERED
         for site in self.sites.values():
-            for link, receipts in site.peers.receipts._all.items() if site.is_up else ():
+            books = site.peers.receipts.by_site.values() if site.is_up else ()
+            for link, receipts in [each for book in books for each in book.by_link.items()]:
                 check(len(receipts) <= most, "leak", f"{site.name} keeps {len(receipts)} receipts for {link}")
 
     async def check_rest(self):

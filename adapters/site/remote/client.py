@@ -62,6 +62,7 @@ class SiteConnector:
     def rename_links(self, links: Collection[str]) -> None:
         self._links = links
         if self._peer is not None:
+            self._peer.named_links = links
             self._peer.connection.send(replace(self._backlog(), links=list(links)))
 
     async def close(self) -> None:
@@ -106,6 +107,7 @@ class SiteConnector:
         if links is not self._links:
             connection.send(replace(self._backlog(), links=list(self._links)))
         peer, self._url = OutboundPeer(self.broker, self._known_peers, connection, welcome), url
+        peer.named_links = self._links
         if former is not None:
             peer.resume(former)
         return peer

@@ -128,8 +128,9 @@ class SiteSource(_SiteEnd):
         self._early: list[Delivery | int] | None = []
         peer = self._peer = await self._connect()
         channel = self._channel = peer.attach(self, spec.priority)
-        receipts = peer.known_peers.receipts.of("", spec.lasting_name)
-        store = peer.card.store
+        book, store = peer.known_peers.receipts, peer.card.store
+        book.by_site[""].make_room_for_link(spec.lasting_name, store, peer.named_links)  # our own is never refused
+        receipts = book.of("", spec.lasting_name)
         self._receiver = Receiver(peer, channel, receipts, store, ANY_SIZE)
         position = self._receiver.position()
         allowed = peer.former_credits.pop(spec.lasting_name, 0)

@@ -20,6 +20,7 @@ from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError, differences, encode
 from adapters.site.linked_site import LinkedSite
+from adapters.site.receipts import MOST_POSITIONS, MOST_RECEIPTS_OF_SITE
 from adapters.site.receiver import Receiver
 from adapters.site.reports import keep_reporting
 from adapters.site.sender import Sender
@@ -32,7 +33,7 @@ from broker.model.settings import KeepDelivered, Overflow, QueueSettings
 from broker.model.stream_settings import Start
 
 _REPORT_SECONDS: Final = 0.5
-# Of what waits for the rate of the other site's user. A sender keeps far less in flight.
+# Of what waits for the rate of the other site's user, unless `limits.memory` is more. A sender has less in flight.
 _MOST_WAITING_BYTES: Final = 128 << 20
 # A link that was refused, and is let in again, is refused anew within this time if the cause remains.
 _RECOVERY_MS: Final = 10_000
@@ -67,6 +68,14 @@ class ServedLink:
         self.meter.add(self._clock.now(), count)
 
 
+@dataclass(eq=False)
+class SiteLoad:
+    """The bytes that one site's links hold in memory here, over all its connections."""
+
+    held: int = 0  # of the frames that opened them
+    waiting: int = 0  # for its user's rate
+
+
 class _ServedEnd:
     """A local end that listens to, and speaks on, one channel of the other site's connection."""
 
@@ -90,7 +99,13 @@ class ServedDestination(_ServedEnd):
     """Takes what the other site pushes. Receipts share a commit with the messages, and every answer follows it."""
 
     def __init__(
-        self, peer: LinkedSite, session: LinkSession, channel: Channel, link: ServedLink, offer: frames.Offer
+        self,
+        peer: LinkedSite,
+        session: LinkSession,
+        channel: Channel,
+        link: ServedLink,
+        offer: frames.Offer,
+        load: SiteLoad,
     ) -> None:
         super().__init__(peer, session, channel, link)
         spec = DestinationSpec(
@@ -102,6 +117,8 @@ class ServedDestination(_ServedEnd):
             federating=offer.federating,
         )
         self._offer = offer
+        self._load = load
+        self._site_receipts = peer.known_peers.receipts.by_site[self._site]
         self._destination = destination_here(peer.broker, session, spec, self._site)
         self._receiver: Receiver | None = None
         self._stamper: Stamper | None = None
@@ -116,6 +133,8 @@ class ServedDestination(_ServedEnd):
                 self._session.check_writable(offer.queue or offer.stream, offer.exchange)
             await self._destination.open(self, offer.store, [])
             self._is_open = True
+            if not self._site_receipts.make_room_for_link(offer.link, offer.store, peer.named_links):
+                raise LinkError(f"a site may push over at most {MOST_POSITIONS} links")
             self._destination.receive_control(Greeting(self._site))
         except (LinkError, Refused) as error:
             self.failed(LinkError(str(error)))
@@ -133,12 +152,15 @@ class ServedDestination(_ServedEnd):
         elif isinstance(frame, frames.Aside):
             if not isinstance(frame.note, Greeting):
                 self._destination.receive_control(frame.note)
+        elif isinstance(frame, frames.Batch) and not self._site_receipts.make_room_for_batch(self._peer.named_links):
+            self.failed(LinkError(f"the links of one site have more than {MOST_RECEIPTS_OF_SITE} messages unsettled"))
         elif deliveries := self._receiver.handle(frame):
             self._take(self._stamped(deliveries))
 
     def close(self) -> None:
         self._is_open = False
         self._waiting.clear()  # unanswered, so the other site sends them again
+        self._count_waiting(-self._waiting_bytes)
         self._destination.close()
         if self._receiver is not None:
             self._receiver.close()
@@ -190,16 +212,21 @@ class ServedDestination(_ServedEnd):
             self._destination.send(deliveries)
             return
         self._waiting += deliveries
-        self._waiting_bytes += sum([memory_cost(delivery.message) for delivery in deliveries])
-        if self._waiting_bytes > _MOST_WAITING_BYTES + 2 * self._session.max_message_size:
+        self._count_waiting(sum([memory_cost(delivery.message) for delivery in deliveries]))
+        most = max(_MOST_WAITING_BYTES, self._broker.limits.memory)
+        if self._load.waiting > most + 2 * self._session.max_message_size:
             self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
         self._take_waiting()
+
+    def _count_waiting(self, more: int) -> None:
+        self._waiting_bytes += more
+        self._load.waiting += more
 
     def _take_waiting(self) -> None:
         bucket, waiting = self._session.login.publishing, self._waiting
         while waiting and (room := len(waiting) if bucket is None else bucket.room()):
             deliveries = [waiting.popleft() for _ in range(min(room, len(waiting)))]
-            self._waiting_bytes -= sum([memory_cost(delivery.message) for delivery in deliveries])
+            self._count_waiting(-sum([memory_cost(delivery.message) for delivery in deliveries]))
             self._destination.send(deliveries)
         if waiting and bucket is not None:
             bucket.when_ready(self._take_waiting)

@@ -21,7 +21,7 @@ from adapters.site.connection import FIRST_LINK_CHANNEL, MAX_LINKS, BinarySocket
 from adapters.site.linked_site import ANY_SIZE, LinkedSite, count_receipts
 from adapters.site.peers import KnownPeer, KnownPeers
 from adapters.site.server.copies import Copies, StoreCopied
-from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource
+from adapters.site.server.ends import ServedDestination, ServedLink, ServedSource, SiteLoad
 from adapters.site.trace import TracePeer
 from adapters.transport.log_limit import LimitedLog
 from broker.api import Broker, LinkSession, Peer
@@ -37,7 +37,7 @@ _SHORTEST_PROBE: Final = 1.0  # it waits for a commit
 _SHORTEST_HEARTBEAT: Final = 0.05
 _MOST_REFUSED: Final = 256
 _KEPT_MS: Final = 15 * 60_000  # far longer than a link waits between tries by default
-# A link holds the frame that opened it and its stamp. These bound what all of one connection's take in memory.
+# A link holds the frame that opened it and its stamp. These bound what all of one site's take in memory.
 _MOST_HELD_BYTES: Final = 256 << 20
 _HELD_PER_BYTE: Final = 16
 _HELD_PER_RECEIPT: Final = 128
@@ -84,6 +84,7 @@ class SiteServer:
         self.inbound: dict[str, dict[str, InboundPeer]] = {}  # by site, and by its name for us
         self.meters_to: dict[str, RateMeter] = defaultdict(RateMeter)  # by site, as is the next
         self.meters_from: dict[str, RateMeter] = defaultdict(RateMeter)
+        self.loads: dict[str, SiteLoad] = defaultdict(SiteLoad)  # by site
         self._is_closed = False
         self._copies = Copies(known_peers)
         self.refusals = RefusedSites(broker.clock)
@@ -208,9 +209,9 @@ class InboundPeer(LinkedSite):
         self._site = hello.card.site
         self._heartbeat = max(hello.heartbeat_ms / 1000, _SHORTEST_HEARTBEAT)
         self._ends: dict[Channel, ServedDestination | ServedSource] = {}
-        self._channels: dict[Role, Channel] = {}
+        self.channels: dict[Role, Channel] = {}
         self._held: dict[Channel, int] = {}  # bytes, for each that has an end
-        self._held_bytes = 0
+        self._load = server.loads[self._site]
         self._probe: asyncio.Event | None = None  # set by its answer, or by the end of the connection
         self.other.has_dialled_in, self.other.vhost = True, hello.vhost
         self._trace_peer = TracePeer(server.known_peers.trace_queries, connection.traces, self._site, session)
@@ -243,6 +244,8 @@ class InboundPeer(LinkedSite):
         self._leave()
         while self._ends:
             self._ends.popitem()[1].close()
+        while self._held:
+            self._load.held -= self._held.popitem()[1]
         self._session.close()
         peers = self._server.inbound[self._site]
         del peers[self.hello.remote]
@@ -269,11 +272,11 @@ class InboundPeer(LinkedSite):
         return [report for source in sources if (report := source.queue_report())]
 
     def drop(self, role: Role) -> None:
-        if (channel := self._channels.pop(role, None)) is not None and channel in self._ends:
+        if (channel := self.channels.pop(role, None)) is not None and channel in self._ends:
             self._close_link(channel, "a newer session of this link replaced this one")
 
     def _close_link(self, channel: Channel, reason: str | None) -> None:
-        self._held_bytes -= self._held.pop(channel, 0)
+        self._load.held -= self._held.pop(channel, 0)
         if channel in self._ends:
             self._ends.pop(channel).close()
         channel.close(reason)
@@ -282,13 +285,13 @@ class InboundPeer(LinkedSite):
         """False if the link is refused, since there is no room for the frame."""
         size = 0
         if isinstance(frame, frames.Request):
-            size = _HELD_PER_RECEIPT * count_receipts(frame.position)
+            size = _HELD_PER_RECEIPT * (count_receipts(frame.position) + len(frame.position.uncovered))
             frame = replace(frame, position=replace(frame.position, receipts=[]))
         size += _HELD_PER_BYTE * len(encode(frame))
         self._held[channel] = self._held.get(channel, 0) + size
-        self._held_bytes += size
-        if self._held_bytes > _MOST_HELD_BYTES:
-            self._close_link(channel, "the links of one connection have too many keys, headers and receipts")
+        self._load.held += size
+        if self._load.held > _MOST_HELD_BYTES:
+            self._close_link(channel, "the links of one site have too many keys, headers and receipts")
         return channel.is_open
 
     def _note_seen(self) -> None:
@@ -320,15 +323,18 @@ class InboundPeer(LinkedSite):
         role = type(frame), frame.link
         if channel in self._ends or [frame.queue, frame.stream, frame.exchange].count(None) != 2:
             raise FrameError("a link needs a new channel, and either a queue or an exchange or a stream")
-        if role in self._channels and self._channels[role].number > channel.number:  # it has been overtaken
+        if role in self.channels and self.channels[role].number > channel.number:  # it has been overtaken
             channel.close("a newer session of this link replaced this one")
             return
-        for peer in self._server.inbound[self._site].values():
+        peers = self._server.inbound[self._site].values()
+        for peer in peers:
             peer.drop(role)
             if peer is not self:
                 peer.links.pop(role, None)
-        if len(self._channels) >= MAX_LINKS:
-            channel.close(f"one connection carries at most {MAX_LINKS} links")
+        if sum([len(peer.channels) for peer in peers]) >= MAX_LINKS:
+            channel.close(f"one site may have at most {MAX_LINKS} links")
+        elif isinstance(frame, frames.Request) and not self._make_room_to_pull(frame.link):
+            channel.close(f"a site may pull over at most {MAX_LINKS} links; delete the buffers that former ones left")
         elif self._hold(channel, frame):
             await self._serve_link(channel, frame)
 
@@ -337,10 +343,10 @@ class InboundPeer(LinkedSite):
         meter = (self._server.meters_from if is_pushed else self._server.meters_to)[self._site]
         link = self.links.setdefault(role, ServedLink(self.broker.clock, frame.link, is_pushed, meter))
         link.queue = frame.queue if frame.federating is None else None
-        self._channels[role] = channel
+        self.channels[role] = channel
         if isinstance(frame, frames.Offer):
             channel.priority = frame.priority
-            destination = self._ends[channel] = ServedDestination(self, self._session, channel, link, frame)
+            destination = self._ends[channel] = ServedDestination(self, self._session, channel, link, frame, self._load)
             await destination.start()
         else:
             channel.priority = frame.sending.priority
@@ -348,7 +354,26 @@ class InboundPeer(LinkedSite):
             opened = partial(self._source_opened, frame)
             self._ends[channel] = ServedSource(self, self._session, channel, link, frame, opened)
 
+    def _make_room_to_pull(self, link: str) -> bool:
+        """Each name has its own count and `keep_delivered`. A former link's can go, unless it has left a buffer."""
+        session, site = self._session, self._site
+        prefix, owners = claimant_name(site, ""), session.senders()
+        may_be_full = prefix + link not in owners and len(owners) >= MAX_LINKS
+        names = [each.removeprefix(prefix) for each in owners if each.startswith(prefix)] if may_be_full else []
+        if len(names) >= MAX_LINKS:
+            opened = {name for peer in self._server.inbound[site].values() for _, name in peer.channels}
+            former = (name for name in names if name not in opened and name not in self.named_links)
+            gone = next((name for name in former if not session.has_queue(buffer_name(site, name))), None)
+            if gone is None:
+                return False
+            session.forget_sender(prefix + gone)
+            self.other.pulled.pop(gone, None)
+        session.delivered(prefix + link)  # now, since its source may make a buffer and then fail
+        return True
+
     def _retire_links_but(self, links: set[str]) -> None:
+        self.named_links = links
+        self.channels = {role: channel for role, channel in self.channels.items() if channel.is_open}
         self.links = {role: link for role, link in self.links.items() if link.name in links}
         self._server.retire_links(self.other, self._session, links)
 

@@ -88,6 +88,8 @@ OF_A_SENDER = {
     "a gap in the parts": (telling(frames.Part(4, 0, b"a"), frames.Part(4, 2, b"cd")), "out of place"),
     "a part of another body": (telling(frames.Part(4, 0, b"ab"), frames.Part(5, 2, b"cd")), "out of place"),
     "a part past the end": (telling(frames.Part(4, 0, b"abcde")), "out of place"),
+    "a skip that leaves no room": (telling(frames.Skip(frames.LARGEST_COUNT)), "count of messages is larger than"),
+    "a skip past the limit": (telling(frames.Skip((1 << 64) - 1)), "a frame is broken"),
     "a body past any limit": (telling(frames.Part((1 << 30) + 1, 0, b"a")), "a message is larger than"),
 }
 
@@ -112,5 +114,6 @@ POSITIONS = {
     "too many parked": (frames.Position(parked=frames.Parked([1] * (frames.MOST_PARKED + 1))), "a frame is broken"),
     "too many uncovered": (frames.Position(uncovered=[1] * (frames.MOST_UNCOVERED + 1)), "a frame is broken"),
     "a negative one uncovered": (frames.Position(uncovered=[-1]), "a serial is out of range"),
+    "a count that leaves no room": (frames.Position(frames.LARGEST_COUNT), "count of messages is larger than"),
     "a count past the limit": (frames.Position(frames.LARGEST_COUNT + 1), "a frame is broken"),
 }

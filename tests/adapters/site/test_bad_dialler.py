@@ -146,26 +146,41 @@ def test_a_store_is_named_in_ids_as_it_is_written(site, peer):
     assert amqp.take(site, peer.name, 1)[0].properties.message_id == "%s%999999999d-ff"
 
 
-def test_a_connection_carries_only_so_many_links(peer):
+def test_a_site_has_only_so_many_links_and_a_new_one_takes_the_place_of_a_former(site, peer):
+    names = [f"{number}" for number in range(MAX_LINKS)]
     for first in range(0, MAX_LINKS, 512):
         numbers = range(first, first + 512)
-        peer.packet(*[(10 + number, codec.OPENS, codec.encode(offer(f"{number}"))) for number in numbers])
+        peer.packet(*[(10 + number, codec.OPENS, codec.encode(offer(names[number]))) for number in numbers])
         for _ in numbers:
             peer.expect(frames.Accepted)
-    is_told(peer, f"at most {MAX_LINKS} links", lambda: peer.open(offer("one more")))
+    is_told(peer, f"may have at most {MAX_LINKS} links", lambda: peer.open(offer("one more")))
+    with SitePeer.dial(site, peer.name) as beside:
+        beside.hello(remote="the hub again")
+        is_told(beside, f"may have at most {MAX_LINKS} links", lambda: beside.open(offer("one more")))
     peer.tell(10, frames.Begin(STAMP))
     peer.batch(10, {1: SMALL})
     assert peer.expect(frames.Answer).counted == 1
+    with SitePeer.dial(site, peer.name) as again:
+        again.hello(links=[*names, "one more"])
+        is_told(again, f"push over at most {MAX_LINKS} links", lambda: again.open(offer("one more")))
+        again.tell(0, frames.Standing(0, 0, 0, ["one more"]))
+        again.offer("unused", link="one more")
+        again.offer("unused", link="0")
+        assert again.position.count == 1
 
 
-def test_the_links_of_a_connection_hold_only_so_much(peer):
+def test_the_links_of_a_site_hold_only_so_much(site, peer):
     keys = [b"k" * 1024] * 6000
     first = peer.request("unused", keys=keys, link="first")
     peer.request("unused", keys=keys, link="second")
-    with pytest.raises(Ended, match="too many keys, headers and receipts"):
-        peer.request("unused", keys=keys, link="third")
+    with SitePeer.dial(site, peer.name) as beside, pytest.raises(Ended, match="too many keys, headers and receipts"):
+        beside.hello(remote="the hub again", links=["first", "second", "third"])
+        beside.request("unused", keys=keys, link="third")
     peer.tell(first, frames.Detach())
     peer.request("unused", keys=keys, link="third")
+    with SitePeer.dial(site, peer.name) as again:
+        again.hello()
+        again.request("unused", keys=keys, link="first")
 
 
 def test_a_sender_that_never_settles_is_stopped_and_can_go_on_once_it_does(site, peer):
@@ -234,10 +249,11 @@ def test_a_websocket_message_far_larger_than_a_packet_closes_the_connection(site
 
 def test_only_so_much_may_wait_for_the_rate_of_a_sites_user(make_site):
     users = "users: {slow: {password: secret, sites: '*', rate: {publish: 1/s}}}"
-    with SitePeer.dial(make_site(f"site: hub\nlimits: {{message_size: 4MiB}}\n{users}")) as peer:
+    with SitePeer.dial(make_site(f"site: hub\nlimits: {{message_size: 4MiB, memory: 128MiB}}\n{users}")) as peer:
         peer.hello("slow", "secret")
-        channel, batch = peer.offer("in"), frames.Batch(0, [1], [replace(SMALL, body=bytes(4 << 20))])
-        pieces = [(channel, *codec.compress_alone(codec.encode(batch)))] * 80
+        channels = [peer.offer("in", link=link) for link in ("first", "link")]
+        batch = codec.compress_alone(codec.encode(frames.Batch(0, [1], [replace(SMALL, body=bytes(4 << 20))])))
+        pieces = [(channel, *batch) for channel in channels for _ in range(25)]  # neither alone is too much
         is_told(peer, "too much waits for the user's rate", lambda: peer.packet(*pieces))
-        peer.offer("in")
-        assert 0 < peer.position.count < 80
+        peer.offer("in", link="first")
+        assert 0 < peer.position.count < 25

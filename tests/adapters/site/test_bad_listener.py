@@ -115,9 +115,19 @@ def test_nothing_is_settled_by_a_position_that_cannot_be(pusher, store, name):
     is_sent(pusher, store, b"kept")
 
 
-def is_sent(pusher, store, body):
+def test_a_link_goes_on_from_the_largest_count_that_it_takes_and_from_none_after_that(pusher, store):
+    amqp.publish(pusher.site, "out", [b"kept"])
+    is_sent(pusher, store, b"kept", frames.LARGEST_JUMP)
     with pusher.next_try(store) as (peer, _):
         peer.tell(channel := peer.channel, frames.Accepted(frames.Position()))
+        assert peer.expect(frames.Skip).count == frames.LARGEST_JUMP
+        assert bodies_of(peer.expect(frames.Batch).messages) == [b"kept"]
+        peer.tell(channel, frames.Answer(0, 1))
+
+
+def is_sent(pusher, store, body, count=0):
+    with pusher.next_try(store) as (peer, _):
+        peer.tell(channel := peer.channel, frames.Accepted(frames.Position(count)))
         assert bodies_of(peer.expect(frames.Batch).messages) == [body]
         peer.tell(channel, frames.Answer(0, 1))
         link_of(pusher.site, backlog=0)

@@ -6,6 +6,7 @@ import pytest
 from msgspec import msgpack
 
 from adapters.site import codec, frames
+from adapters.site import receipts as site_receipts
 from adapters.site.already_received import AlreadyReceived
 from adapters.site.linked_site import count_receipts
 from adapters.site.peers import KnownPeers
@@ -87,6 +88,52 @@ async def test_every_position_that_a_receiver_can_reach_is_one_that_a_sender_tak
                 receipts.forget(settled := choose.randint(0, count), None)
                 wanted = {serial: at for serial, at in wanted.items() if at > settled}
             assert received(book, "edge", "up", "one") == (count, wanted)
+
+
+async def fill(rig, book, link, store, count):
+    receipts = book.of("edge", link)
+    receipts.attach(store)
+    receipts.add(list(range(count)))
+    await rig.broker.stored()
+
+
+def kept(book):
+    return {(link, store) for link, each in book.by_site["edge"].by_link.items() for store in each.by_store}
+
+
+async def test_the_oldest_unused_position_makes_room_and_leaves_the_store(rig, monkeypatch):
+    monkeypatch.setattr(site_receipts, "MOST_POSITIONS", 5)
+    async with rig:
+        book = ReceiptBook(rig.broker)
+        for link, store in (("named", "wiped"), ("named", "s"), ("open", "s"), ("older", "s"), ("newer", "s")):
+            await fill(rig, book, link, store, 1)
+        await rig.restart()
+        book, named = ReceiptBook(rig.broker), ["named", "a", "b", "c", "d"]
+        book.of("edge", "open").sessions.add("a receiver")
+        for link, gone in (("a", ("named", "wiped")), ("b", ("older", "s")), ("c", ("newer", "s"))):
+            before = kept(book)
+            assert book.by_site["edge"].make_room_for_link(link, "s", named)
+            assert before - kept(book) == {gone}
+            await fill(rig, book, link, "s", 1)
+        assert not book.by_site["edge"].make_room_for_link("d", "s", named)
+        assert book.by_site["another"].make_room_for_link("d", "s", named)
+        assert book.by_site["edge"].make_room_for_link("c", "a new store", named)
+        await rig.restart()
+        assert kept(ReceiptBook(rig.broker)) == {(link, "s") for link in ("named", "open", "a", "b")}
+
+
+async def test_a_sites_links_share_one_bound_on_receipts(rig, monkeypatch):
+    monkeypatch.setattr(site_receipts, "MOST_RECEIPTS_OF_SITE", 250)
+    async with rig:
+        book, named = ReceiptBook(rig.broker), ["a", "b", "c"]
+        site = book.by_site["edge"]
+        for link in ("former", "a", "b"):
+            await fill(rig, book, link, "s", 100)
+        assert site.make_room_for_batch(named) and kept(book) == {("a", "s"), ("b", "s")}
+        await fill(rig, book, "c", "s", 100)
+        assert not site.make_room_for_batch(named)
+        book.of("edge", "a").forget(100, None)
+        assert site.make_room_for_batch(named)
 
 
 async def test_no_sum_of_reported_losses_fails_a_commit(rig, caplog):

@@ -167,6 +167,18 @@ def test_a_loss_is_counted_once_and_outlasts_restarts(joined):
         assert lost_at_both(sites) == 70
 
 
+def test_a_sender_that_is_restored_to_before_a_loss_shows_it_again(joined):
+    sites = joined(Link(settings="keep_delivered: off"), remote=PROMPT)
+    of_sender, of_receiver = back_up(sites.a), back_up(sites.b)
+    sites.deliver(numbered(70))
+    restore(sites.b, of_receiver)
+    sites.b.start()
+    assert lost_at_both(sites) == 70
+    restore(sites.a, of_sender)
+    sites.a.start()
+    assert lost_at_both(sites) == 70
+
+
 def test_what_is_kept_gives_way_to_publishers_on_a_low_disk(joined):
     routes = "store: disk/store\nlimits: {disk_free: 24MiB}"
     sites = joined(Link("buffer"), remote="heartbeat: 100ms", a=routes, a_options=trick(""), start=False)
