@@ -26,7 +26,7 @@ class AlreadyReceived:
         return bool(self.receipts or self._spans or self._uncovered)
 
     def trust_floors(self, history: History) -> None:
-        """For a sender that has gone backwards, and so holds messages whose receipts are gone."""
+        """For a sender that may have gone backwards, and so hold messages whose receipts are gone."""
         floors = self._position.floors
         if floors.source == history.source:
             ends = dict(floors.spans)

@@ -215,6 +215,7 @@ class Position(Struct, array_like=True, frozen=True):
     # The latest serials whose receipts went before a floor covered them, each less the one before it.
     uncovered: Annotated[list[Number], Meta(max_length=MOST_UNCOVERED)] = []
     partial: Partial | None = None
+    diverted: Count = 0  # as the last `Diverted` said
 
 
 class Sending(Struct, array_like=True, frozen=True):
@@ -327,8 +328,14 @@ class Skip(OnChannel, tag=19):
     count: Count
 
 
+class Diverted(OnChannel, tag=25):
+    """How many messages the link's refills have parked, in all. If that falls, a restore has lost so many."""
+
+    count: Count
+
+
 Greeting = Hello | Welcome | Goodbye
 Frame = (
     Goodbye | Probe | Alive | Standing | Ask | Tell | Notices | Detach | Aside | Offer | Accepted | Begin
-    | Request | Granted | Allow | Lost | Status | Batch | Part | Answer | Settled | Skip
+    | Request | Granted | Allow | Lost | Status | Batch | Part | Answer | Settled | Skip | Diverted
 )  # fmt: skip

@@ -1,6 +1,6 @@
 """The serials that a link has parked. A restore of the sender undoes parking, so no floor may vouch for them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Final
 
 from msgspec import msgpack
@@ -49,17 +49,20 @@ class ParkedBook:
     """What this site's links to other sites have parked, by their lasting names."""
 
     def __init__(self, broker: Broker) -> None:
+        self.diverted = Counter[str]()  # how many of them in refills
         self._broker = broker
         self._by_link: dict[str, ParkedSerials] = defaultdict(ParkedSerials)
-        for link, value in broker.recall(_KIND).items():
-            self._by_link[link.decode()] = ParkedSerials(msgpack.decode(value, type=Parked))
+        for key, value in broker.recall(_KIND).items():
+            listed, self.diverted[key.decode()] = msgpack.decode(value, type=tuple[Parked, int])
+            self._by_link[key.decode()] = ParkedSerials(listed)
 
     def of(self, link: str) -> ParkedSerials:
         return self._by_link[link]
 
-    def add(self, link: str, serial: int) -> None:
+    def add(self, link: str, serial: int, is_refill: bool) -> None:
         """In the step that parks it, and so in the same commit."""
+        serials = self._by_link[link]
         if serial < REPLAY_SERIALS:
-            serials = self._by_link[link]
             serials.add(Parked([serial]))
-            self._broker.remember(_KIND, link.encode(), lambda: msgpack.encode(serials.listed()))
+        self.diverted[link] += is_refill
+        self._broker.remember(_KIND, link.encode(), lambda: msgpack.encode((serials.listed(), self.diverted[link])))

@@ -33,6 +33,7 @@ class ReceiptsRecord(Struct, array_like=True):
     floors: dict[int, int] = {}  # by the first serial of a run, the last that is finished
     parked: Parked = Parked()
     uncovered: list[int] = []  # as differences, like the position's
+    diverted: int = 0
     changed_at: int = 0  # this site's count of commits
 
     @property
@@ -67,7 +68,9 @@ class Receipts:
         record = self.record
         receipts = [(before, differences(serials)) for before, serials in record.receipts]
         floors = Floors(record.source, list(record.floors.items()))
-        return Position(record.count, record.settled, receipts, floors, record.parked, record.uncovered, partial)
+        return Position(
+            record.count, record.settled, receipts, floors, record.parked, record.uncovered, partial, record.diverted
+        )
 
     def add(self, serials: list[int]) -> None:
         record = self.record
@@ -99,6 +102,12 @@ class Receipts:
     def skip(self, count: int) -> None:
         self.record.count = count
         self.save()
+
+    def divert(self, count: int) -> int:
+        """Returns how many of those that refills had parked are gone."""
+        before, self.record.diverted = self.record.diverted, count
+        self.save()
+        return max(before - count, 0)
 
     def drop(self, store: str) -> None:
         """Of a sender that has no session."""

@@ -55,6 +55,8 @@ class Receiver:
             check_jump(frame.count)
             self._receipts.skip(frame.count)
             self._peer.known_peers.record_loss(self._peer.other, lost)
+        elif isinstance(frame, frames.Diverted) and (lost := self._receipts.divert(frame.count)):
+            self._peer.known_peers.record_loss(self._peer.other, lost)
         return _NOTHING
 
     def finished(self, counted: list[int], nacks: Sequence[Nack] = ()) -> None:

@@ -109,9 +109,10 @@ class Refill:
         return True
 
     def _finish(self, serial: int, nack: Nack | None) -> bool:
-        if (found := self.unanswered.pop(serial, None)) is not None:
+        if (found := self.unanswered.get(serial)) is not None:
             if nack is not None:
                 self._feeder.refill_refused(found[1], nack)
+            del self.unanswered[serial]
             self._log.settle(found[0])
             self._changed.set()
         return found is not None

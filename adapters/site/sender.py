@@ -90,7 +90,11 @@ class Sender:
             if position.count < log.record.count:
                 self._skip(lost)
         log.note_settled(position.settled)
-        if log.record.has_gone_back and source is not None and (history := source.history()) is not None:
+        if position.diverted != self._peer.known_peers.parked.diverted[self._link]:
+            self._tell_diverted()
+        # Our count is also the higher if we have gone back to before a refill that parked some.
+        may_hold_received = log.record.has_gone_back or log.owed
+        if may_hold_received and source is not None and (history := source.history()) is not None:
             self.received.trust_floors(history)
         if log.owed or position.count < log.record.count:
             self._refill = Refill(
@@ -144,7 +148,10 @@ class Sender:
         self._catch_up()
 
     def parked(self, serial: int) -> None:
-        self._peer.known_peers.parked.add(self._link, serial)
+        is_refill = self._refill is not None and serial in self._refill.unanswered
+        self._peer.known_peers.parked.add(self._link, serial, is_refill)
+        if is_refill:
+            self._tell_diverted()
 
     def handle(self, answer: frames.Answer) -> None:
         """Raises FrameError."""
@@ -299,6 +306,11 @@ class Sender:
             self._refuse_too_large(delivery.serial, len(delivery.message.body))
         else:
             self._queue([delivery])
+
+    def _tell_diverted(self) -> None:
+        """A parked refill has left its source long ago, so a restore of this site would not bring it back."""
+        frame = frames.Diverted(self._peer.known_peers.parked.diverted[self._link])
+        self._broker.after_commit(partial(self._channel.send, frame))
 
     def _skip(self, lost: int) -> None:
         """The log's count has jumped over a gap. `lost` of its messages had not been counted before."""

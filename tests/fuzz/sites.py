@@ -188,7 +188,7 @@ _FULL = Message(
 _REPLY = Message("amq.topic", b"in.1", b"hi", federation_header=FederationHeader("", 0, 1, FederationKind.REPLY))
 _PARKED = frames.Parked([5], (2, 3))
 _POSITION = frames.Position(
-    4, 1, [(1, [7, 1]), (3, [20])], frames.Floors("1", [(1, 9)]), _PARKED, [11, 2], frames.Partial(2, 1, b"digest")
+    4, 1, [(1, [7, 1]), (3, [20])], frames.Floors("1", [(1, 9)]), _PARKED, [11, 2], frames.Partial(2, 1, b"digest"), 1
 )
 _SENDING = frames.Sending(5, 100, True, 5, KeepDelivered(90_000, 90_000))
 _INTEREST = InterestChange({b"ts.#": (InterestPath(("far",), 3),)}, True)
@@ -210,6 +210,8 @@ def _messages(channel):
         _on(channel, _batch([1], _SMALL, has_parts=True), IN_PIECES),
         _on(channel, frames.Settled(6, 1, frames.Floors("1", [(1, 6)]), _PARKED)),
         _on(channel, frames.Skip(9)),
+        _on(channel, frames.Diverted(3)),
+        _on(channel, frames.Diverted(1)),
         _on(channel, _batch([5], _REPLY)),
         _on(channel, frames.Part(4, 0, b"ab")),
     ]

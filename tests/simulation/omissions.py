@@ -113,7 +113,7 @@ def receipts_are_not_stored(patch):
     patch.setattr(Receipts, "_encode", without_receipts)
 
 
-@omission("relay", 23, "repeat")
+@omission("relay", 7, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
     _skip_the_commit_in(patch, Settlement, "plan")
 
@@ -310,12 +310,12 @@ def the_refill_does_not_go_first(patch):
         sender._refilling = refilling
 
 
-@omission("receiver", 15, "loss", "miscount", "repeat")
+@omission("receiver", 16, "loss", "miscount", "repeat")
 def a_gap_is_told_before_the_rewind_is_stored(patch):
     _skip_the_commit_in(patch, Sender, "_skip")
 
 
-@omission("receiver", 14, "loss", "miscount", "repeat")
+@omission("receiver", 61, "loss", "miscount", "repeat")
 def the_refill_begins_before_the_rewind_is_stored(patch):
     @_around(patch, Refill, "run")
     async def _(run, refill, position):
@@ -326,17 +326,17 @@ def the_refill_begins_before_the_rewind_is_stored(patch):
         await run(refill, position)
 
 
-@omission("receiver", 161, "repeat")
+@omission("receiver", 111, "repeat")
 def a_gap_is_counted_each_time(patch):
     patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
 
 
-@omission("receiver", 169, "miscount", "repeat")
+@omission("receiver", 2, "miscount", "repeat")
 def the_count_passes_what_may_come_again(patch):
     patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
 
 
-@omission("relay", 144, "repeat", "miscount")
+@omission("relay", 265, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
     @_around(patch, Sender, "start")
     def _(start, sender, feeder, stamp, source, unsettled):
@@ -401,14 +401,28 @@ def a_floor_vouches_for_what_was_parked(patch):
     patch.setattr(Sender, "parked", lambda *_: None)
 
 
-@omission("parked", 0, "loss")
+@omission("parked", 1, "loss")
 def parked_serials_are_not_stored(patch):
     _never_store(patch, parked._KIND)
 
 
-@omission("parked", 0, "repeat")
+@omission("parked", 3, "repeat")
 def a_serial_stays_listed_as_parked_once_it_has_passed(patch):
     patch.setattr(parked.ParkedSerials, "discard", lambda *_: None)
+
+
+@omission("diverted", 0, "loss")
+def the_receiver_is_not_told_what_a_refill_has_parked(patch):
+    patch.setattr(Sender, "_tell_diverted", lambda _: None)
+
+
+@omission("diverted", 8, "repeat")
+def floors_count_only_once_the_sender_knows_that_it_went_back(patch):
+    @_around(patch, Sender, "start")
+    def _(start, sender, *rest):
+        start(sender, *rest)
+        if not sender._log.record.has_gone_back:
+            sender.received._spans = []
 
 
 @omission("return", 4, "repeat")
@@ -416,7 +430,7 @@ def a_serial_that_no_floor_covers_goes_with_its_receipt(patch):
     patch.setattr(receipts, "MOST_UNCOVERED", 0)
 
 
-@omission("losses", 0, "miscount")
+@omission("losses", 20, "miscount")
 def the_senders_count_of_a_loss_never_falls(patch):
     @_around(patch, peers.KnownPeers, "learn_loss")
     def _(learn_loss, known_peers, other, ever):
@@ -444,19 +458,19 @@ def the_count_passes_a_restored_backlog(patch):
     patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
 
 
-@omission("either", 49, "loss")
+@omission("either", 1, "loss")
 def a_floor_vouches_for_what_is_owed(patch):
     patch.setattr(History, "before", lambda history, _: history)
 
 
-@omission("either", 49, "repeat")
+@omission("either", 224, "repeat")
 def a_refill_has_no_floors(patch):
     @_around(patch, Sender, "_history")
     def _(history, sender):
         return None if sender._log.owed else history(sender)
 
 
-@omission("either", 1, "repeat")
+@omission("either", 39, "repeat")
 def only_a_receipt_settles_what_is_owed(patch):
     @_around(patch, Refill, "_is_received")
     def _(is_received, refill, owed, position):

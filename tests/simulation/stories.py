@@ -23,6 +23,7 @@ STORIES = {
     "both": restores.story("both"),
     "either": restores.story("either"),
     "parked": turns.parked,
+    "diverted": turns.parked_in_a_refill,
     "return": turns.return_to_an_undone_past,
     "losses": turns.losses,
     "settings": restores.settings,

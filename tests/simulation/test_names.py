@@ -1,5 +1,6 @@
-"""A site that pulls under ever new link names leaves only so much behind at the site that it dials."""
+"""A site that uses ever more link names leaves only so much at the site that it dials."""
 
+from adapters.site import receipts, settlement
 from adapters.site.server import server
 from tests.simulation.routes import Route
 from tests.simulation.world import play
@@ -48,3 +49,23 @@ def test_a_former_name_counts_until_its_buffer_is_deleted():
         assert list(hub.vhost.delivered.owners()) == ["b/m", "b/third"]
 
     pulling("buffer", ending)
+
+
+def test_a_push_waits_while_the_sites_other_links_have_too_many_receipts():
+    async def story(world):
+        world.shrink(receipts, "MOST_RECEIPTS_OF_SITE", 10)
+        world.shrink(settlement, "_RECEIPTS_ALONG", 64)
+        hub, edge = world.add_sites(2)
+        first, second = [Route(world, name, "queue", edge, hub, edge, world.link_settings((20,))) for name in "mn"]
+        await world.start()
+        await world.settle()
+        for _ in range(7):
+            first.publish()
+        await world.settle()
+        name = second.publish()
+        await world.until(lambda: "messages unsettled" in str(edge.links.statuses()), "the second link is let in")
+        edge.restart_with(shovels={"n": edge.file["shovels"]["n"]})
+        await world.until(second.consumed, "the former link's receipts stay")
+        assert [note.name for note in second.consumed()] == [name]
+
+    assert play(story, 1)[1] is None

@@ -45,11 +45,14 @@ class Pair:
         site.restore(backup)
         await self.world.settle()
 
-    async def judge(self):
+    async def judge(self, counted=False):
+        """With `counted`, a message may be lost if the receiver shows that."""
         parked = [name for site in self.world.sites.values() for name in await site.take_parked()]
         arrived = Counter([note.name for note in self.route.consumed()] + parked)
         check(max(arrived.values()) == 1, "repeat", [name for name, count in arrived.items() if count > 1])
-        check(not (lost := self.route.published() - set(arrived)), "loss", sorted(lost))
+        lost, shown = self.route.published() - set(arrived), self.receiver.peers.by_site[self.sender.name].lost_here
+        check(len(lost) <= (shown if counted else 0), "loss", f"{shown} counted, and lost: {sorted(lost)}")
+        check(shown == len(lost), "miscount", f"{shown} counted, and lost: {sorted(lost)}")
 
 
 async def parked(world):
@@ -72,6 +75,26 @@ async def parked(world):
         await pair.deliver(ENOUGH)
         await pair.restore(sender, backup)
     await pair.judge()
+
+
+async def parked_in_a_refill(world):
+    """A restored receiver refuses some that it once took. The sender may then be put back to before it parked them."""
+    chance, pair = world.chance, Pair(world, is_pushed=True)
+    sender, receiver = pair.sender, pair.receiver
+    await pair.start()
+    early = receiver.back_up()
+    for _ in range(chance.randint(1, 3)):
+        pair.route.publish(5000)
+    await pair.deliver(ENOUGH)
+    backup = sender.back_up()
+    receiver.restart_with(limits={"message_size": "4KiB"})
+    await pair.restore(receiver, early)
+    await pair.deliver(chance.choice([0, 1, ENOUGH]))
+    for _ in range(chance.randint(0, 2)):
+        await pair.restore(sender, backup)
+    sender.crash()
+    await world.settle()
+    await pair.judge(counted=True)
 
 
 async def return_to_an_undone_past(world):

@@ -37,7 +37,7 @@ def test_version_4_is_spoken_as_it_is_documented(site):
         peer.socket.send(b"\0" + msgpack.encode([*hello, "a field from a later version"]))
         assert peer.greeting().version == 4
         send(2 * 16 + 8, [10, "link", "version-4", None, False, "store"])
-        assert next_on_channel_2() == [11, [0, 0, [], ["", []], [[], None], [], None]]
+        assert next_on_channel_2() == [11, [0, 0, [], ["", []], [[], None], [], None, 0]]
         send(2 * 16, [17, ["plain/link", ["plain", "/", None], "store"]])
         send(2 * 16, [12, 0, [255], [["", b"key", b"body"]], True])
         tag, _, *answer = next_on_channel_2()
