@@ -373,7 +373,8 @@ class InboundPeer(LinkedSite):
 
     def _retire_links_but(self, links: set[str]) -> None:
         self.named_links = links
-        self.channels = {role: channel for role, channel in self.channels.items() if channel.is_open}
+        for role in [role for role, channel in self.channels.items() if role[1] not in links and not channel.is_open]:
+            self.drop(role)
         self.links = {role: link for role, link in self.links.items() if link.name in links}
         self._server.retire_links(self.other, self._session, links)
 
