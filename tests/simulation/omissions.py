@@ -113,12 +113,12 @@ def receipts_are_not_stored(patch):
     patch.setattr(Receipts, "_encode", without_receipts)
 
 
-@omission("relay", 7, "repeat")
+@omission("relay", 16, "repeat")
 def receipts_go_before_the_settlement_is_stored(patch):
     _skip_the_commit_in(patch, Settlement, "plan")
 
 
-@omission("exchanges", 1, "loss", "repeat")
+@omission("exchanges", 0, "loss", "repeat")
 def serials_start_again_after_a_crash(patch):
     @_around(patch, VhostFederation, "stamped")
     def _(stamped, federation, message):
@@ -146,7 +146,7 @@ def claims_end_with_the_connection(patch):
         queue.settle(entries, Outcome.RELEASED)
 
 
-@omission("half-open", 10, "repeat", "order")
+@omission("half-open", 0, "repeat", "order")
 def an_old_session_lives_on_beside_the_new(patch):
     patch.setattr(InboundPeer, "drop", lambda *_: None)
 
@@ -186,7 +186,7 @@ def there_is_no_seen_set(patch):
     patch.setattr(seen.SeenSet, "add", lambda *_: None)
 
 
-@omission("exchanges", 7, "repeat")
+@omission("exchanges", 0, "repeat")
 def the_seen_set_is_not_stored(patch):
     _never_store(patch, seen.RECORD_KIND)
 
@@ -250,7 +250,7 @@ def the_last_retained_value_to_arrive_wins(patch):
         del retained.is_news
 
 
-@omission("retained", 15, "divergence")
+@omission("retained", 11, "divergence")
 def a_clear_leaves_no_tombstone(patch):
     patch.setattr(Retained, "keeps_tombstones", property(lambda _: False, lambda *_: None), raising=False)
 
@@ -268,7 +268,7 @@ def a_large_body_starts_again_after_a_cut(patch):
     patch.setattr(KeptParts, "keep", lambda *_: None)
 
 
-@omission("slow-sender", 34, "damage")
+@omission("slow-sender", 57, "damage")
 def a_large_body_goes_on_from_any_of_its_size(patch):
     patch.setattr(batches, "resume_at", lambda body, has: has.length if has and has.size == len(body) else 0)
 
@@ -326,17 +326,17 @@ def the_refill_begins_before_the_rewind_is_stored(patch):
         await run(refill, position)
 
 
-@omission("receiver", 111, "repeat")
+@omission("receiver", 161, "repeat")
 def a_gap_is_counted_each_time(patch):
     patch.setattr(DeliveredLog, "_note_gap", lambda *_: None)
 
 
-@omission("receiver", 2, "miscount", "repeat")
+@omission("receiver", 91, "miscount", "repeat")
 def the_count_passes_what_may_come_again(patch):
     patch.setattr(Sender, "_catch_up", lambda sender: sender._log.catch_up(sender._position.count))
 
 
-@omission("relay", 265, "repeat", "miscount")
+@omission("relay", 129, "repeat", "miscount")
 def receipts_go_while_inherited_claims_need_them(patch):
     @_around(patch, Sender, "start")
     def _(start, sender, feeder, stamp, source, unsettled):
@@ -363,17 +363,17 @@ def _send_retained_only(patch, after_a_loss):
             send_retained(source, with_clears)
 
 
-@omission("settings", 15, "divergence")
+@omission("settings", 6, "divergence")
 def retained_values_are_not_sent_after_a_loss(patch):
     _send_retained_only(patch, after_a_loss=False)
 
 
-@omission("settings", 3, "divergence")
+@omission("settings", 2, "divergence")
 def retained_values_are_not_sent_to_a_replacement(patch):
     _send_retained_only(patch, after_a_loss=True)
 
 
-@omission("settings", 31, "divergence")
+@omission("settings", 87, "divergence")
 def lost_clears_are_not_sent_again(patch):
     @_around(patch, LocalSource, "send_retained")
     def _(send_retained, source, with_clears):
@@ -388,7 +388,7 @@ def there_are_no_floors(patch):
     patch.setattr(AlreadyReceived, "trust_floors", lambda *_: None)
 
 
-@omission("sender", 23, "loss")
+@omission("sender", 2, "loss")
 def a_floor_vouches_for_runs_that_it_does_not_name(patch):
     def trust_floors(received, history):
         received._spans = [(0, last) for _, last in received._position.floors.spans]
@@ -401,7 +401,7 @@ def a_floor_vouches_for_what_was_parked(patch):
     patch.setattr(Sender, "parked", lambda *_: None)
 
 
-@omission("parked", 1, "loss")
+@omission("parked", 0, "loss")
 def parked_serials_are_not_stored(patch):
     _never_store(patch, parked._KIND)
 
@@ -411,7 +411,7 @@ def a_serial_stays_listed_as_parked_once_it_has_passed(patch):
     patch.setattr(parked.ParkedSerials, "discard", lambda *_: None)
 
 
-@omission("diverted", 0, "loss")
+@omission("diverted", 2, "loss")
 def the_receiver_is_not_told_what_a_refill_has_parked(patch):
     patch.setattr(Sender, "_tell_diverted", lambda _: None)
 
@@ -442,7 +442,7 @@ def a_restored_stream_gives_out_its_serials_again(patch):
     patch.setattr(Stream, "resume", lambda _: None)
 
 
-@omission("rival", 0, "repeat")
+@omission("rival", 5, "repeat")
 def receipts_go_before_floors_cover_them(patch):
     patch.setattr(receipts, "MOST_UNCOVERED", 0)  # in so short a run, that list would make it good
 
@@ -452,25 +452,25 @@ def receipts_go_before_floors_cover_them(patch):
         plan(settlement)
 
 
-@omission("sender", 131, "repeat")
+@omission("sender", 120, "repeat")
 def the_count_passes_a_restored_backlog(patch):
     patch.setattr(receipts, "MOST_UNCOVERED", 0)  # in so short a run, that list would make it good
     patch.setattr(AlreadyReceived, "is_ahead_of", lambda *_: False)
 
 
-@omission("either", 1, "loss")
+@omission("either", 36, "loss")
 def a_floor_vouches_for_what_is_owed(patch):
     patch.setattr(History, "before", lambda history, _: history)
 
 
-@omission("either", 224, "repeat")
+@omission("either", 148, "repeat")
 def a_refill_has_no_floors(patch):
     @_around(patch, Sender, "_history")
     def _(history, sender):
         return None if sender._log.owed else history(sender)
 
 
-@omission("either", 39, "repeat")
+@omission("either", 128, "repeat")
 def only_a_receipt_settles_what_is_owed(patch):
     @_around(patch, Refill, "_is_received")
     def _(is_received, refill, owed, position):
@@ -488,6 +488,6 @@ def a_connection_is_replaced_without_a_probe(patch):
     patch.setattr(InboundPeer, "probe", probe)
 
 
-@omission("copies", 26, "trespass", "repeat", "loss")
+@omission("copies", 104, "trespass", "repeat", "loss")
 def a_known_copy_is_not_barred(patch):
     patch.setattr(Copies, "is_barred", lambda *_: False)
