@@ -36,6 +36,11 @@ class ErrorLog:
     _is_flapping: bool = False
     _working_since: float | None = None
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the last outage is over, so that `works` has nothing left to do."""
+        return not self._logged
+
     def failing_seconds(self) -> float | None:
         return None if self._failing_since is None else self._now() - self._failing_since
 
