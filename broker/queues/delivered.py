@@ -28,6 +28,7 @@ IN_ITS_STREAM: Final = 1  # an address in block 0, which is never written: the s
 
 _PAGES_PER_LIMIT: Final = 8  # pages go whole, so each holds only a part of what may be kept
 _LONGEST_PAGE_MS: Final = 60_000
+_TRIMMED_AT_ONCE: Final = 32
 _MOST_GAPS: Final = 32
 _COPY_KEYS: Final = count(-1, -1)  # no serial, since a copy shares its message with no queue
 
@@ -278,6 +279,7 @@ class DeliveredLogs:
         self._context = context
         self._vhost = vhost
         self._by_owner: dict[str, DeliveredLog] = {}
+        self._untrimmed: list[DeliveredLog] = []
 
     def of(self, owner: str) -> DeliveredLog:
         if owner not in self._by_owner:
@@ -306,5 +308,10 @@ class DeliveredLogs:
             delivered.meet("", "", None)
 
     def trim(self) -> None:
-        for delivered in self._by_owner.values():
+        """A few at each call, by turns, so that idle links cost nothing. A log that grows trims itself."""
+        if not self._untrimmed or self._context.backpressure.is_disk_tight:
+            self._untrimmed = list(self._by_owner.values())
+        count = len(self._untrimmed) if self._context.backpressure.is_disk_tight else _TRIMMED_AT_ONCE
+        for delivered in self._untrimmed[:count]:
             delivered.trim()
+        del self._untrimmed[:count]
