@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Final
 
+from msgspec import Struct
+
 from gateway.routes.inputs import Inputs
 
 _LONGEST_QUOTE = 80
@@ -17,8 +19,7 @@ _SHORTEST: Final = 4
 _NUMBERING: Final = re.compile(r"\d+|(?<![a-z])[a-z]{1,2}(?![a-z])")
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Position:
+class Position(Struct, frozen=True, order=True, gc=False):
     """A place in a file, counted from 1."""
 
     file: str

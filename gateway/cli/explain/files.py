@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
+
+from msgspec.structs import replace
 
 from adapters.link.keys import ValueType
 from adapters.site.remote.descriptor import SiteKind

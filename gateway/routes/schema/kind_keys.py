@@ -33,6 +33,7 @@ _ANNOTATIONS: Final[Mapping[ValueType, object]] = {
     ValueType.KEY_TEMPLATE: Annotated[str, Parsed(lambda value: template_in(TopicSyntax.KEY)(value).text)],
 }
 _sections: Final[dict[type[Options], type[Section]]] = {}  # made at first use
+_known_keys: Final[dict[tuple[object, ...], tuple[str, ...]]] = {}  # by the section and the kinds
 
 
 class KindSection(Section):
@@ -55,7 +56,9 @@ class KindSection(Section):
 
     @classmethod
     def known_keys(cls) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*super().known_keys(), *cls.kinds_by_key())))
+        if (key := (cls, *KINDS)) not in _known_keys:
+            _known_keys[key] = tuple(dict.fromkeys((*super().known_keys(), *cls.kinds_by_key())))
+        return _known_keys[key]
 
     def implied_kinds(self) -> list[RemoteKind]:
         """Those that its own keys point to. This serves where the kind is not known, as with an unset variable."""

@@ -1,9 +1,11 @@
 """YAML text to nodes, within limits. PyYAML's own messages quote the file, secrets included, so none is passed on."""
 
 import re
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Any, Final, cast
 
 import yaml
+from msgspec import Struct
 from yaml.reader import ReaderError
 
 from gateway.routes.problems import Findings, Position
@@ -11,6 +13,10 @@ from gateway.routes.problems import Findings, Position
 MAX_DEPTH: Final = 32
 MAX_ALIASED_VALUES: Final = 100_000
 _CHARACTERS_PER_VALUE: Final = 100  # a long text counts as several values
+_PLAIN_TAGS: Final = (None, "!", "tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
+# Where libyaml may accept more than PyYAML's own parser does, or give other places.
+_READ_DIFFERENTLY: Final = re.compile(r"[\t\r\x85\u2028\u2029\ufeff?!]|[|>][-+\d]*#|^%", re.MULTILINE)
+_COMMENT_LINE: Final = re.compile(r"(?m)^ *#[ -~]*$")
 
 IN_QUOTES: Final = "put it in quotes"
 CURLY_QUOTES: Final = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
@@ -38,61 +44,125 @@ _TRAPS: Final = (
 _LONGEST_LINE_EXAMINED: Final = 1000
 
 
+class Node(Struct, eq=False, gc=False):
+    """A value as it is written. A large file has many, and they hold no cycle, so the collector need not see them."""
+
+    place: Position
+    has_tag: bool
+    value: Any
+
+
+class ScalarNode(Node):
+    value: str
+    style: str  # its quote, `|` or `>`, or nothing
+    start: int  # in the text, as is `end`
+    end: int
+    last_line: int
+
+
+class SequenceNode(Node):
+    value: list[Node]
+
+
+class MappingNode(Node):
+    value: list[tuple[Node, Node]]
+
+
 class _Refused(Exception):
     def __init__(self, mark: Any, cause: str) -> None:
         self.mark = mark
         self.cause = cause
 
 
-class _BoundedLoader(yaml.BaseLoader):
-    """PyYAML's own parser, which is there on every platform, with limits on nesting and aliases.
+class _Composer:
+    """Makes nodes of a parser's events, with limits on nesting and aliases.
 
     It measures each node as it is composed, so that aliases are never expanded to learn their size.
     """
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = 0
+    def __init__(self, file: str, next_event: Callable[[], Any]) -> None:
+        self._file = file
+        self._next_event = next_event
+        self._size = 0  # of all so far, with aliases expanded
+        self._deepest = 0  # within the node that is being composed
         self._aliased = 0
-        self._measures: dict[yaml.Node, tuple[int, int]] = {}  # size and height
+        self.blanks: list[int] = []  # where each value that is left out would begin
+        self._anchors: dict[str, tuple[Node, int, int] | None] = {}  # with size and height, once it has ended
 
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        is_alias = isinstance(event, yaml.AliasEvent)
-        if is_alias and event.anchor not in self.anchors:
-            raise _Refused(event.start_mark, f"no anchor above has this name; if `*` starts a value, {IN_QUOTES}")
-        if not is_alias and event.anchor in self.anchors:
-            raise _Refused(event.start_mark, "an anchor above already has this name")
-        self._check_depth(event.start_mark, 1)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        assert node is not None
-        if is_alias:
-            self._count_alias(node, event.start_mark)
-        else:
-            self._measures[node] = self._measure(node)
+    def document(self) -> Node | None:
+        self._next_event()  # the stream's start
+        if isinstance(self._next_event(), yaml.StreamEndEvent):
+            return None
+        node = self._node(self._next_event(), 1)
+        self._next_event()  # the document's end
+        if not isinstance(event := self._next_event(), yaml.StreamEndEvent):
+            raise _Refused(event.start_mark, "a route file is one YAML document; remove this `---`, or use `include`")
         return node
 
-    def _check_depth(self, mark: Any, height: int) -> None:
-        if self._depth + height > MAX_DEPTH:
-            raise _Refused(mark, f"the nesting is deeper than the limit of {MAX_DEPTH} levels")
+    def _node(self, event: Any, depth: int) -> Node:
+        if event.anchor is None:
+            return self._written(event, depth)
+        if isinstance(event, yaml.AliasEvent):
+            return self._aliased_node(event, depth)
+        if event.anchor in self._anchors:
+            raise _Refused(event.start_mark, "an anchor above already has this name")
+        size, deepest, self._deepest, self._anchors[event.anchor] = self._size, self._deepest, 0, None
+        node = self._written(event, depth)
+        self._anchors[event.anchor] = node, self._size - size, self._deepest - depth + 1
+        self._deepest = max(self._deepest, deepest)
+        return node
 
-    def _count_alias(self, node: yaml.Node, mark: Any) -> None:
-        if node not in self._measures:
-            raise _Refused(mark, "this alias is inside its own anchor")
-        size, height = self._measures[node]
-        self._check_depth(mark, height)
-        self._aliased += size
+    def _written(self, event: Any, depth: int) -> Node:
+        start = event.start_mark
+        if depth > self._deepest:
+            self._reach(depth, start)
+        place, has_tag = place_of(self._file, start), event.tag not in _PLAIN_TAGS
+        if type(event) is yaml.ScalarEvent:
+            value, style, end = event.value, event.style or "", cast(Any, event.end_mark)
+            self._size += 1 + len(value) // _CHARACTERS_PER_VALUE
+            if not value and not style:
+                self.blanks.append(start.index)
+            return ScalarNode(place, has_tag, value, style, start.index, end.index, end.line + 1)
+        self._size += 1
+        items = []
+        while not isinstance(inner := self._next_event(), yaml.CollectionEndEvent):
+            items.append(self._node(inner, depth + 1))
+        if isinstance(event, yaml.SequenceStartEvent):
+            return SequenceNode(place, has_tag, items)
+        return MappingNode(place, has_tag, list(zip(items[::2], items[1::2], strict=True)))
+
+    def _aliased_node(self, event: Any, depth: int) -> Node:
+        if event.anchor not in self._anchors:
+            raise _Refused(event.start_mark, f"no anchor above has this name; if `*` starts a value, {IN_QUOTES}")
+        if (anchored := self._anchors[event.anchor]) is None:
+            raise _Refused(event.start_mark, "this alias is inside its own anchor")
+        node, size, height = anchored
+        self._reach(depth + height - 1, event.start_mark)
+        self._size, self._aliased = self._size + size, self._aliased + size
         if self._aliased > MAX_ALIASED_VALUES:
-            raise _Refused(mark, f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values")
+            raise _Refused(event.start_mark, f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values")
+        return node
 
-    def _measure(self, node: yaml.Node) -> tuple[int, int]:
-        if isinstance(node, yaml.ScalarNode):
-            return 1 + len(node.value) // _CHARACTERS_PER_VALUE, 1
-        children = node.value if isinstance(node, yaml.SequenceNode) else [n for pair in node.value for n in pair]
-        measures = [self._measures[child] for child in children]
-        return 1 + sum(size for size, _ in measures), 1 + max((height for _, height in measures), default=0)
+    def _reach(self, depth: int, mark: Any) -> None:
+        if depth > MAX_DEPTH:
+            raise _Refused(mark, f"the nesting is deeper than the limit of {MAX_DEPTH} levels")
+        self._deepest = max(self._deepest, depth)
+
+
+def compose_quickly(text: str, file: str) -> Node | None:
+    """With libyaml, which is ten times as fast. None leaves the file, and its faults, to PyYAML's own parser.
+
+    That one is there on every platform, so it decides what a file means.
+    """
+    if not yaml.__with_libyaml__ or _READ_DIFFERENTLY.search(_COMMENT_LINE.sub("", text)):
+        return None
+    composer = _Composer(file, yaml.CBaseLoader(text).get_event)
+    try:
+        node = composer.document()
+    except (_Refused, yaml.YAMLError, ValueError):
+        return None
+    # Between brackets, libyaml puts a blank value at what follows it and not at its colon.
+    return node if all(text[start - 1 : start] in (":", "-") for start in composer.blanks) else None
 
 
 def place_of(file: str, mark: Any) -> Position:
@@ -104,10 +174,10 @@ def unseen_space_cause(text: str) -> str | None:
     return found and f"a no-break or invisible space (U+{ord(found[0]):04X}) is not a space in YAML; retype it"
 
 
-def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
+def compose(text: str, file: str, findings: Findings) -> Node | None:
     """The file's one document, or None once the reason is reported."""
     try:
-        loader = _BoundedLoader(text)
+        loader = yaml.BaseLoader(text)
     except ReaderError as error:
         before = text[: error.position]
         place = Position(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
@@ -116,7 +186,7 @@ def compose(text: str, file: str, findings: Findings) -> yaml.Node | None:
         findings.error(place, f"the file holds the control character U+{code:04X}; {reason}")
         return None
     try:
-        node = loader.get_single_node()
+        node = compose_quickly(text, file) or _Composer(file, loader.get_event).document()
     except _Refused as refusal:
         findings.error(place_of(file, refusal.mark), refusal.cause)
     except yaml.MarkedYAMLError as error:
@@ -138,8 +208,6 @@ def _explain(error: yaml.MarkedYAMLError, text: str, file: str) -> tuple[Positio
     start = error.context_mark or stop
     if text[stop.index : stop.index + 1] == "\t":
         return place_of(file, stop), "YAML does not allow a tab here; use spaces"
-    if "single document" in context:
-        return place_of(file, stop), "a route file is one YAML document; remove this `---`, or use `include`"
     if "double-quoted" in context and "escape" in problem:
         return place_of(file, stop), "a backslash in double quotes starts an escape; use single quotes"
 

@@ -1,11 +1,11 @@
 """One file as a tree of text that knows its places, with `<<` merged and variables filled in."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-import yaml
+from msgspec import Struct
 
 from gateway.routes.problems import Findings, Position, quote
 from gateway.routes.yaml import syntax
@@ -14,23 +14,26 @@ from gateway.routes.yaml.variables import UNKNOWN, Piece, PieceOrigin, Variables
 
 MAX_FILE_BYTES: Final = 2 << 20
 
-_PLAIN_TAGS: Final = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _FALSE_BULLET: Final = re.compile("[\u2013\u2014\u2022\u2212] ")
 _COMMENT_FOLLOWS: Final = re.compile(" *#")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Scalar:
+class Scalar(Struct, frozen=True, eq=False, gc=False):
     place: Position
-    typed: str = field(repr=False)
-    pieces: tuple[Piece, ...] = field(repr=False)
+    typed: str
+    pieces: tuple[Piece, ...]
     is_quoted: bool = False
     swallowed_by: str = ""  # the `#`, `&`, `>` or `|` that YAML took for syntax, leaving the value empty
 
+    def __repr__(self) -> str:
+        """Without its text, which may be a secret."""
+        return f"Scalar({self.place})"
+
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        pieces = self.pieces
+        return pieces[0].text if len(pieces) == 1 else "".join([piece.text for piece in pieces])
 
     @property
     def shown(self) -> str:
@@ -39,7 +42,7 @@ class Scalar:
 
     @property
     def is_known(self) -> bool:
-        return all(piece.origin is not PieceOrigin.UNKNOWN for piece in self.pieces)
+        return PieceOrigin.UNKNOWN not in [piece.origin for piece in self.pieces]
 
     @property
     def is_blank(self) -> bool:
@@ -89,9 +92,9 @@ def parse_tree(text: str, file: str, variables: Variables, findings: Findings) -
     text = re.sub(r"\r\n?", "\n", text)
     if (document := syntax.compose(text, file, findings)) is None:
         return None
-    if not isinstance(document, yaml.MappingNode):
+    if not isinstance(document, syntax.MappingNode):
         cause = "expected sections such as `listen:` and `queues:`, each with a colon and then a space or a new line"
-        findings.error(syntax.place_of(file, document.start_mark), cause)
+        findings.error(document.place, cause)
         return None
     return _Builder(file, text, variables, findings).table(document)
 
@@ -102,16 +105,16 @@ class _Builder:
         self._text = text
         self._variables = variables
         self._findings = findings
-        self._built: dict[yaml.Node, TreeNode] = {}
+        self._built: dict[syntax.Node, TreeNode] = {}
 
-    def table(self, node: yaml.MappingNode) -> YamlMap:
+    def table(self, node: syntax.MappingNode) -> YamlMap:
         merged: dict[str, tuple[Scalar, TreeNode]] = {}
         own: dict[str, tuple[Scalar, TreeNode]] = {}
         has_merged = False
         for key_node, value_node in node.value:
             if (key := self._key(key_node)) is None:
                 continue
-            if key.typed == "<<" and key_node.style is None:
+            if key.typed == "<<" and isinstance(key_node, syntax.ScalarNode) and not key_node.style:
                 if has_merged:
                     self._findings.error(key.place, "duplicate key `<<`; to merge several, write `<<: [*one, *other]`")
                 merged = self._to_merge(value_node, key.place) | merged
@@ -121,9 +124,9 @@ class _Builder:
                 self._findings.error(key.place, f"duplicate key {key.shown}; the first is {earlier}")
             else:
                 own[key.typed] = key, self._value(value_node)
-        return YamlMap(self._place(node), merged | own)
+        return YamlMap(node.place, merged | own)
 
-    def _to_merge(self, node: yaml.Node, place: Position) -> dict[str, tuple[Scalar, TreeNode]]:
+    def _to_merge(self, node: syntax.Node, place: Position) -> dict[str, tuple[Scalar, TreeNode]]:
         value = self._value(node)
         entries: dict[str, tuple[Scalar, TreeNode]] = {}
         for source in reversed(value.items) if isinstance(value, YamlList) else [value]:
@@ -133,55 +136,57 @@ class _Builder:
                 self._findings.error(place, "`<<` needs a mapping, or a list of mappings, as in `<<: *name`")
         return entries
 
-    def _key(self, node: yaml.Node) -> Scalar | None:
-        if not isinstance(node, yaml.ScalarNode):
+    def _key(self, node: syntax.Node) -> Scalar | None:
+        if not isinstance(node, syntax.ScalarNode):
             cause: str | None = f"a key must be text; if this starts a name or a value, {syntax.IN_QUOTES}"
         elif "${" in node.value:
             cause = "`${...}` is read only in values, not in names or keys"
         else:
             cause = self._fault(node)
         if cause:
-            self._findings.error(self._place(node), cause)
+            self._findings.error(node.place, cause)
             return None
-        return name_at(self._place(node), node.value)
+        return name_at(node.place, node.value)
 
-    def _value(self, node: yaml.Node) -> TreeNode:
+    def _value(self, node: syntax.Node) -> TreeNode:
         if node not in self._built:
             self._built[node] = self._build(node)
         return self._built[node]
 
-    def _build(self, node: yaml.Node) -> TreeNode:
-        place = self._place(node)
+    def _build(self, node: syntax.Node) -> TreeNode:
+        place = node.place
         if cause := self._fault(node):
             self._findings.error(place, cause)
             return Scalar(place, "", (UNKNOWN,))
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, syntax.MappingNode):
             return self.table(node)
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, syntax.SequenceNode):
             return YamlList(place, [self._value(item) for item in node.value])
-        assert isinstance(node, yaml.ScalarNode)
+        assert isinstance(node, syntax.ScalarNode)
         pieces = self._variables.fill(node.value, place)
-        if any(_SURROGATE.search(piece.text) for piece in pieces):
+        if len(pieces) > 1 and any(_SURROGATE.search(piece.text) for piece in pieces):
             self._findings.error(place, "a variable in this value is not valid UTF-8 text")
             pieces = (UNKNOWN,)
         return Scalar(place, node.value, pieces, node.style in ("'", '"'), self._swallowed_by(node))
 
-    def _swallowed_by(self, node: yaml.ScalarNode) -> str:
+    def _swallowed_by(self, node: syntax.ScalarNode) -> str:
         if node.value:
             return ""
         if node.style in (">", "|"):
             return node.style
-        if self._text.startswith("&", node.start_mark.index) and not node.style:
+        if self._text.startswith("&", node.start) and not node.style:
             return "&"
-        return "#" if _COMMENT_FOLLOWS.match(self._text, node.end_mark.index) and not node.style else ""
+        return "#" if _COMMENT_FOLLOWS.match(self._text, node.end) and not node.style else ""
 
-    def _fault(self, node: yaml.Node) -> str | None:
+    def _fault(self, node: syntax.Node) -> str | None:
         """What YAML accepts but the writer cannot have meant."""
-        if node.tag not in _PLAIN_TAGS:
+        if node.has_tag:
             return f"YAML tags are not read; if a value starts with `!`, {syntax.IN_QUOTES}"
-        if not isinstance(node, yaml.ScalarNode):
+        if not isinstance(node, syntax.ScalarNode):
             return None
-        text: str = node.value
+        text = node.value
+        if text.isascii() and " " not in text:
+            return None
         if _SURROGATE.search(text):
             return "a `\\u` escape here is half of a character; write the character itself"
         if node.style or not text:
@@ -192,9 +197,6 @@ class _Builder:
             return "a list item starts with a plain hyphen (`- `), not a dash or a bullet"
         if cause := syntax.unseen_space_cause(text):
             return cause
-        if " " in text and node.start_mark.line != node.end_mark.line:
-            return f"this value runs on to line {node.end_mark.line + 1}; check for a missing `:`, `,` or `- `"
+        if " " in text and node.place.line != node.last_line:
+            return f"this value runs on to line {node.last_line}; check for a missing `:`, `,` or `- `"
         return None
-
-    def _place(self, node: yaml.Node) -> Position:
-        return syntax.place_of(self._file, node.start_mark)

@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final
+
+from msgspec import Struct
 
 from gateway.routes.problems import Findings, MissingSecret, Position, quote
 from gateway.routes.yaml.text import Absent, Unreadable, read_text
@@ -25,7 +27,7 @@ class PieceOrigin(Enum):
     UNKNOWN = auto()  # could not be filled in, and the reason is reported
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True, gc=False):
     text: str
     origin: PieceOrigin
 
@@ -45,6 +47,8 @@ class Variables:
 
     def fill(self, text: str, place: Position) -> tuple[Piece, ...]:
         """Split a value into what was typed and what was filled in. What was filled in is not searched again."""
+        if "${" not in text:
+            return (Piece(text, PieceOrigin.TYPED),)
         pieces = []
         position = 0
         for found in _REFERENCE.finditer(text):

@@ -1,18 +1,45 @@
 """The file as YAML and as bytes: its traps, its limits, and how mistakes are reported."""
 
 import codecs
+import random
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gateway.routes import loader
-from gateway.routes.problems import RouteFileError
+from gateway.routes.problems import Findings, RouteFileError
+from gateway.routes.yaml import syntax
 
 
 @pytest.mark.parametrize("text", ["", "\n\n", "# later\n", "---\n", "{}"])
 def test_an_empty_file_is_an_error(folder, text):
     assert folder.error(text) == "routes.yaml:1:1: the file is empty"
+
+
+@pytest.mark.skipif(not yaml.__with_libyaml__, reason="this PyYAML has no libyaml")
+def test_libyaml_reads_a_file_as_pyyaml_does_or_leaves_it_alone(monkeypatch):
+    pieces = [
+        *":-{}[],'\"#?!|>%@\\ \n\taé😀\xa0",
+        ": ",
+        "- ",
+        ", ",
+        "\n  ",
+        " #",
+        "&x ",
+        "*x",
+        "<<",
+        "k: v\n",
+        "{a: b}",
+    ]
+    frames = ["k: %s", "k: %s\n", "k: {%s}\n", "k: [%s]\n", "k:\n  %s\nz: 1\n", "k: &x 1\nm: %s\n", "k: |%s\n  a\n"]
+    chance = random.Random(1)
+    texts = [chance.choice(frames) % "".join(chance.choices(pieces, k=chance.randint(1, 6))) for _ in range(10_000)]
+    quick = {text: repr(node) for text in texts if (node := syntax.compose_quickly(text, "f"))}
+    assert len(quick) > 1000
+    monkeypatch.setattr(yaml, "__with_libyaml__", False)
+    assert {text: repr(syntax.compose(text, "f", Findings())) for text in quick} == quick
 
 
 def test_a_path_that_is_no_file(tmp_path):
