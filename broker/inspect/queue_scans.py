@@ -1,20 +1,21 @@
-"""Searches over all of a site's queues, for those that need an operator's attention."""
+"""Searches over all of a site's queues, for those that need an operator's attention. They go in turns."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator
+from operator import attrgetter
 from typing import Final
 
 from msgspec import Struct
 
 from broker.broker import Broker
 from broker.inspect import views
-from broker.inspect.views import QueueView
+from broker.inspect.turns import VIEWED, gathered, in_turns, sorted_in_turns
+from broker.inspect.views import QueueView, queues_in_turns
 from broker.model.dead_letter import TOO_LONG
 from broker.model.message import Message
 from broker.model.names import (
     BUFFER_SUFFIX,
     DEAD_LETTER_BACKLOGS,
-    MQTT_QUEUES,
     PARKED_SUFFIX,
     REPLAY_SUFFIX,
     RESERVED,
@@ -45,42 +46,51 @@ class Holding(Struct, frozen=True):
     replaying: int  # replayed, and not yet through the link
 
 
-def holding_queues(broker: Broker) -> list[Holding]:
-    now, found = broker.clock.now(), []
-    for vhost in broker._vhosts.values():
-        kinds = dict.fromkeys(_dead_letter_queues(vhost), DEAD_LETTER)
-        replaying: Counter[str] = Counter()
-        for name, queue in vhost.queues.items():
+async def holding_queues(broker: Broker) -> list[Holding]:
+    kinds: dict[Vhost, dict[Queue, str]] = defaultdict(dict)
+    addresses: dict[Vhost, set[tuple[str, bytes | None]]] = defaultdict(set)  # that dead letters are sent to
+    replaying: Counter[tuple[Vhost, str]] = Counter()
+    async for vhost, queues in queues_in_turns(broker):
+        for queue in queues:
+            name = queue.name
+            if (exchange := queue.settings.dead_letter_exchange) is not None:
+                addresses[vhost].add((exchange, queue.settings.dead_letter_key))
             if name.startswith(DEAD_LETTER_BACKLOGS):
-                kinds[queue] = DEAD_LETTER
+                kinds[vhost][queue] = DEAD_LETTER
             elif name.endswith(PARKED_SUFFIX):
-                kinds.setdefault(queue, PARKING)
+                kinds[vhost][queue] = PARKING
             elif REPLAY_SUFFIX in name:
-                replaying[name.rpartition(REPLAY_SUFFIX)[0] + PARKED_SUFFIX] += queue.backlog.count + queue.unsettled
-        for queue, kind in kinds.items():
-            stamp, consumers = queue.backlog.oldest_stamp(), len(queue.consumers.members)
-            age = 0 if stamp is None else max(now - stamp, 0) / 1000
-            found.append(
-                Holding(vhost.name, queue.name, kind, queue.backlog.count, age, consumers, replaying[queue.name])
-            )
-    return sorted(found, key=lambda holding: (holding.vhost, holding.queue))
+                parking = name.rpartition(REPLAY_SUFFIX)[0] + PARKED_SUFFIX
+                replaying[vhost, parking] += queue.backlog.count + queue.unsettled
+    for vhost, sent_to in addresses.items():
+        async for targets in in_turns(_dead_letter_targets(vhost, sent_to), VIEWED):
+            kinds[vhost] |= {target: DEAD_LETTER for target in targets if isinstance(target, Queue)}
+
+    def holding(vhost: Vhost, queue: Queue, kind: str) -> Holding:
+        stamp, consumers = queue.backlog.oldest_stamp(), len(queue.consumers.members)
+        age = 0 if stamp is None else max(broker.clock.now() - stamp, 0) / 1000
+        return Holding(vhost.name, queue.name, kind, queue.backlog.count, age, consumers, replaying[vhost, queue.name])
+
+    found = (
+        None if queue.is_deleted else holding(vhost, queue, kind)
+        for vhost, its in kinds.items()
+        for queue, kind in its.items()
+    )
+    return await sorted_in_turns(await gathered(found, VIEWED), attrgetter("vhost", "queue"))
 
 
-def _dead_letter_queues(vhost: Vhost) -> set[Queue]:
+def _dead_letter_targets(vhost: Vhost, addresses: Iterable[tuple[str, bytes | None]]) -> Iterator[object]:
     """All that some dead letter could reach. Where the key is the message's own, that is by any binding."""
-    addresses = {
-        (queue.settings.dead_letter_exchange, queue.settings.dead_letter_key) for queue in vhost.queues.values()
-    }
-    ahead = [(vhost.exchanges[name], key) for name, key in addresses if name is not None and name in vhost.exchanges]
-    seen, queues = set(ahead), set()
+    ahead = [(vhost.exchanges[name], key) for name, key in addresses if name in vhost.exchanges]
+    seen = set(ahead)
     for exchange, key in ahead:  # grows as it goes
+        yield exchange
         for target in _targets(vhost, exchange, key):
-            if isinstance(target, Queue):
-                queues.add(target)
-            elif isinstance(target, Exchange) and (target, key) not in seen:
+            if not isinstance(target, Exchange):
+                yield target
+            elif (target, key) not in seen:
                 seen.add((target, key))
                 ahead.append((target, key))
-    return queues
 
 
 def _targets(vhost: Vhost, exchange: Exchange, key: bytes | None) -> list[object]:
@@ -90,28 +100,67 @@ def _targets(vhost: Vhost, exchange: Exchange, key: bytes | None) -> list[object
     return [edge.target for edge in exchange.bindings.values()] + [alternate and vhost.exchanges.get(alternate)]
 
 
-def marks(broker: Broker) -> Iterator[tuple[Mark, bool]]:
-    """Every exchange, stream and queue, each with whether the route file declares it."""
-    for where, vhost in broker._vhosts.items():
-        for name, exchange in vhost.exchanges.items():
-            if name not in BUILT_IN_EXCHANGES:
-                yield (where, "exchange", name, ""), exchange.is_from_file
-        for name, stream in vhost.streams.items():
-            yield (where, "stream", name, stream.id), stream.is_from_file
-        for name, queue in vhost.queues.items():
-            if is_parking(name) and not queue.is_from_file:
-                yield (where, PARKING, name, ""), False
-            else:
-                kind = "buffer" if queue.settings.keep_all and _is_named_as_buffer(name) else "queue"
-                yield (where, kind, name, str(queue.number)), queue.is_from_file
+async def marks(broker: Broker) -> AsyncIterator[list[tuple[Mark, bool]]]:
+    """Every exchange, stream and queue, each with whether the route file declares it. A list is for one turn."""
+    for where, vhost in list(broker._vhosts.items()):
+        exchanges = [each for name, each in vhost.exchanges.items() if name not in BUILT_IN_EXCHANGES]
+        yield [((where, "exchange", exchange.name, ""), exchange.is_from_file) for exchange in exchanges]
+        yield [((where, "stream", name, stream.id), stream.is_from_file) for name, stream in vhost.streams.items()]
+    async for vhost, queues in queues_in_turns(broker):
+        yield [(_mark_of(vhost.name, queue), queue.is_from_file) for queue in queues]
 
 
-def absent_sessions(broker: Broker, larger_than: int) -> Iterator[QueueView]:
-    """The queues of MQTT clients that are away, and for which more than so many bytes wait."""
-    for vhost in broker._vhosts.values():
-        for name, queue in vhost.queues.items():
-            if queue.backlog.size > larger_than and name.startswith(MQTT_QUEUES) and not queue.consumers.members:
-                yield views.queue_view(vhost, queue, broker.clock.now())
+def mark_now(broker: Broker, where: str, kind: str, name: str) -> Mark | None:
+    """None if there is no such thing, or the route file declares it."""
+    vhost = broker._vhosts[where]
+    if kind == "exchange":
+        exchange = vhost.exchanges.get(name)
+        return None if exchange is None or exchange.is_from_file else (where, kind, name, "")
+    if kind == "stream":
+        stream = vhost.streams.get(name)
+        return None if stream is None or stream.is_from_file else (where, kind, name, stream.id)
+    queue = vhost.queues.get(name)
+    return None if queue is None or queue.is_from_file else _mark_of(where, queue)
+
+
+def _mark_of(vhost: str, queue: Queue) -> Mark:
+    name = queue.name
+    if is_parking(name) and not queue.is_from_file:
+        return vhost, PARKING, name, ""
+    return (
+        vhost,
+        "buffer" if queue.settings.keep_all and _is_named_as_buffer(name) else "queue",
+        name,
+        str(queue.number),
+    )
+
+
+async def filled_queues(broker: Broker, prefix: str | tuple[str, ...], least_bytes: int = 0) -> list[QueueView]:
+    """Those with such a name that hold a message, and in which at least so many bytes wait."""
+    found: list[QueueView] = []
+    async for vhost, queues in queues_in_turns(broker):
+        found += [
+            views.queue_view(vhost, queue, broker.clock.now())
+            for queue in queues
+            if queue.name.startswith(prefix) and queue.backlog.size >= least_bytes
+            if queue.backlog.count or queue.unsettled
+        ]
+    return found
+
+
+def is_used(broker: Broker, vhost: str, name: str, is_filled: bool) -> bool | None:
+    """Whether anything reads a queue that a link fills, or fills one that a link reads.
+
+    None if that does not matter, since there is no such queue or the route file declares it.
+    """
+    each = broker._vhosts.get(vhost)
+    if each is None or (queue := each.queues.get(name)) is None:
+        return None
+    if is_filled:
+        has_use = bool(queue.consumers.members or queue.delivered)
+    else:
+        has_use = bool(queue.published or queue.backlog.count or queue.unsettled or each.edges_to(queue))
+    return True if has_use else None if queue.is_from_file else False
 
 
 class IdleQueues:
@@ -119,25 +168,22 @@ class IdleQueues:
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        # For each queue with a backlog, by vhost and name: its count of deliveries, and since when that has stood.
-        self._still: dict[tuple[str, str], tuple[int, int]] = {}
+        # For each queue with a backlog, by its number: its count of deliveries, and since when that has stood.
+        self._still: dict[int, tuple[int, int]] = {}
 
-    def look(self) -> None:
-        before, self._still, now = self._still, {}, self._broker.clock.now()
-        for vhost in self._broker._vhosts.values():
-            for name, queue in vhost.queues.items():
+    async def longer_than(self, least_ms: int) -> list[tuple[str, str, int]]:
+        """The vhost and the name of each, and how long it has been idle. It sees a delivery only by being called."""
+        before, still, found = self._still, {}, []
+        async for vhost, queues in queues_in_turns(self._broker):
+            now = self._broker.clock.now()
+            for queue in queues:
                 if queue.backlog.count and _expects_a_consumer(queue):
-                    delivered, since = before.get((vhost.name, name), (0, 0))
-                    self._still[vhost.name, name] = queue.delivered, since if delivered == queue.delivered else now
-
-    def longer_than(self, least_ms: int) -> Iterator[tuple[QueueView, int]]:
-        """Each with how long it has been idle. Call it just after `look`."""
-        now = self._broker.clock.now()
-        for (where, name), (_, since) in self._still.items():
-            vhost = self._broker._vhosts[where]
-            idle_ms = now - max(since, vhost.queues[name].backlog.oldest_stamp() or now)
-            if idle_ms > least_ms:
-                yield views.queue_view(vhost, vhost.queues[name], now), idle_ms
+                    last = before.get(queue.number, (0, 0))
+                    _, since = still[queue.number] = last if last[0] == queue.delivered else (queue.delivered, now)
+                    if (idle_ms := now - max(since, queue.backlog.oldest_stamp() or now)) > least_ms:
+                        found.append((vhost.name, queue.name, idle_ms))
+        self._still = still
+        return found
 
 
 def _expects_a_consumer(queue: Queue) -> bool:

@@ -99,20 +99,18 @@ class Scope:
         has_destination = self.has_exchange if binding.to_exchange else self.has_queue
         return self.has_exchange(vhost, binding.source) and has_destination(vhost, binding.destination)
 
-    def totals(self, vhost: str | None = None) -> Totals:
+    async def totals(self, vhost: str | None = None) -> Totals:
         """Of what it sees in this vhost, or in all."""
+        broker = self._broker
         if self.is_site_wide or (vhost is not None and self.has_all_of(vhost)):
-            return views.totals(self._broker, vhost)
+            return await views.totals(broker, vhost)
         if vhost is None:
-            parts = (structs.astuple(self.totals(name)) for name in self._broker._vhosts if self.has_vhost(name))
+            parts = [structs.astuple(await self.totals(name)) for name in list(broker._vhosts) if self.has_vhost(name)]
             return Totals(*map(sum, zip(*parts, strict=True)))
-        queues = [view for view in views.queues(self._broker, vhost) if self.has_queue(vhost, view.name)]
-        summed = ("consumers", "ready", "ready_bytes", "unacknowledged", "published", "delivered", "acknowledged")
-        return Totals(
-            queues=len(queues),
-            exchanges=sum(self.has_exchange(vhost, name) for name in self._broker._vhosts[vhost].exchanges),
-            connections=sum(view.user == self.who.user for view in views.connections(self._broker, vhost)),
-            **{name: sum(getattr(view, name) for view in queues) for name in summed},
+        return structs.replace(
+            await views.totals(broker, vhost, self.has_queue),
+            exchanges=sum(self.has_exchange(vhost, name) for name in broker._vhosts[vhost].exchanges),
+            connections=sum(view.user == self.who.user for view in views.connections(broker, vhost)),
         )
 
     def _authorizer(self, vhost: str) -> Authorizer | None:

@@ -1,11 +1,14 @@
 """What an operator is shown of a running broker. Looking changes nothing, and does not count as use of a queue."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from itertools import takewhile
 from typing import Any, Final
 
 from msgspec import Struct
 
 from broker.broker import Broker
+from broker.inspect.turns import READ, VIEWED, gathered
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import STREAM, StreamInfo, StreamSettings
 from broker.queues.queue import Queue
@@ -65,6 +68,9 @@ class QueueView(Struct, frozen=True, gc=False):
         return self.ready + self.unacknowledged
 
 
+Listed = Queue | QueueView  # outside this module, only its name may be read
+
+
 class ExchangeView(Struct, frozen=True):
     """An exchange at one moment."""
 
@@ -122,12 +128,31 @@ def vhosts(broker: Broker) -> list[str]:
     )
 
 
-def totals(broker: Broker, vhost: str | None = None) -> Totals:
-    total = Totals(connections=sum(1 for session in _sessions(broker, vhost) if session.login.peer is not None))
-    for each in _chosen(broker, vhost):
-        total.queues += len(each.queues)
-        total.exchanges += len(each.exchanges)
-        for found in each.queues.values():
+async def queues_in_turns(broker: Broker, vhost: str | None = None) -> AsyncIterator[tuple[Vhost, list[Queue]]]:
+    """The queues that exist at the call, and still do when their turn comes."""
+    in_turn = 0
+    for each, found in [(each, list(each.queues.values())) for each in _chosen(broker, vhost)]:
+        for start in range(0, len(found), READ):
+            some = found[start : start + READ]
+            if (in_turn := in_turn + len(some)) > READ:
+                in_turn = len(some)
+                await asyncio.sleep(0)
+            yield each, [queue for queue in some if not queue.is_deleted]
+
+
+def connection_count(broker: Broker, vhost: str | None = None) -> int:
+    return sum(1 for session in _sessions(broker, vhost) if session.login.peer is not None)
+
+
+async def totals(broker: Broker, vhost: str | None = None, sees: Callable[[str, str], bool] | None = None) -> Totals:
+    """`sees` gets the vhost and the name of each queue, and says whether it counts."""
+    exchanges = sum(len(each.exchanges) for each in _chosen(broker, vhost))
+    total = Totals(connections=connection_count(broker, vhost), exchanges=exchanges)
+    async for each, some in queues_in_turns(broker, vhost):
+        if sees is not None:
+            some = await gathered((found if sees(each.name, found.name) else None for found in some), VIEWED)
+        total.queues += len(some)
+        for found in some:
             total.consumers += len(found.consumers.members)
             total.ready += found.backlog.count
             total.ready_bytes += found.backlog.size
@@ -136,6 +161,12 @@ def totals(broker: Broker, vhost: str | None = None) -> Totals:
             total.delivered += found.delivered
             total.acknowledged += found.acknowledged
     return total
+
+
+def with_messages(broker: Broker, vhost: str, names: Collection[str]) -> list[str]:
+    """Those of these queues that exist and are not empty."""
+    found = map(broker._vhosts[vhost].queues.get, names) if vhost in broker._vhosts else ()
+    return [each.name for each in found if each is not None and (each.backlog.count or each.unsettled)]
 
 
 def queues(broker: Broker, vhost: str | None = None, prefix: str | tuple[str, ...] = "") -> Iterator[QueueView]:
@@ -152,12 +183,29 @@ def queue_names(broker: Broker, vhost: str) -> list[str]:
     return [name for each in _chosen(broker, vhost) for name in each.queues]
 
 
+def has_queue(broker: Broker, vhost: str, name: str) -> bool:
+    return vhost in broker._vhosts and name in broker._vhosts[vhost].queues
+
+
+def listed(broker: Broker, vhost: str) -> list[Listed]:
+    """Its queues and streams, for a list that is too long to hold a view of each."""
+    return [
+        *(found for each in _chosen(broker, vhost) for found in each.queues.values()),
+        *streams_as_queues(broker, vhost),
+    ]
+
+
+def view_of(broker: Broker, found: Listed) -> QueueView:
+    """As it is now, or was when it was deleted."""
+    if isinstance(found, QueueView):
+        return found
+    return queue_view(broker._vhosts[found._host.name], found, broker.clock.now())
+
+
 def queues_since(broker: Broker, vhost: str, number: int) -> Iterator[tuple[str, int]]:
     """The name and number of each queue that was made after the one with this number, newest first. 0 gives all."""
-    for name, found in reversed(broker._vhosts[vhost].queues.items()):
-        if found.number <= number:
-            return
-        yield name, found.number
+    newer = list(takewhile(lambda found: found.number > number, reversed(broker._vhosts[vhost].queues.values())))
+    return ((found.name, found.number) for found in newer)
 
 
 def queue(broker: Broker, vhost: str, name: str) -> QueueView | None:
@@ -214,13 +262,18 @@ def waiting_dead_letters(broker: Broker) -> Iterator[Waiting]:
     return (held for vhost in broker._vhosts.values() for held in vhost.dead_letters.waiting())
 
 
-def dedup_windows(broker: Broker) -> Iterator[tuple[str, str, str, DedupWindow]]:
+async def dedup_windows(broker: Broker) -> list[tuple[str, str, str, DedupWindow]]:
     """Each after the kind, the vhost and the name of what has it."""
-    for vhost in broker._vhosts.values():
-        for kind, owners in (("exchange", vhost.exchanges), ("queue", vhost.queues), ("stream", vhost.streams)):
-            for name, owner in owners.items():
-                if owner.dedup is not None:
-                    yield kind, vhost.name, name, owner.dedup
+    found = [
+        (kind, vhost.name, name, owner.dedup)
+        for vhost in broker._vhosts.values()
+        for kind, owners in (("exchange", vhost.exchanges), ("stream", vhost.streams))
+        for name, owner in owners.items()
+        if owner.dedup is not None
+    ]
+    async for vhost, some in queues_in_turns(broker):
+        found += [("queue", vhost.name, each.name, each.dedup) for each in some if each.dedup is not None]
+    return found
 
 
 def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView]:
@@ -233,13 +286,10 @@ def exchange(broker: Broker, vhost: str, name: str) -> ExchangeView | None:
 
 
 def bindings(broker: Broker, vhost: str, source: str | None = None) -> Iterator[BindingView]:
-    return (
-        BindingView(vhost, edge.binding, edge.is_from_file)
-        for each in _chosen(broker, vhost)
-        for name, found in each.exchanges.items()
-        if source in (None, name)
-        for edge in found.bindings.values()
-    )
+    """Those that there are now. It may be read in turns."""
+    sources = (found for each in _chosen(broker, vhost) for found in each.exchanges.values())
+    edges = [edge for found in sources if source in (None, found.name) for edge in found.bindings.values()]
+    return (BindingView(vhost, edge.binding, edge.is_from_file) for edge in edges)
 
 
 def is_bound_by_file(broker: Broker, vhost: str, binding: Binding) -> bool:

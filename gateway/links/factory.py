@@ -18,9 +18,10 @@ from adapters.link.spool import Spool, SpoolableSource, SpooledSource
 from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial, SiteConnector
-from broker.api import Broker, LinkSession
+from broker.api import AdminSession, Broker, LinkSession
 from broker.model.errors import Refused
 from broker.model.names import buffer_name
+from broker.model.settings import Binding
 from gateway.links.partition import sorter
 from gateway.routes.model import Shovel, Unroutable
 from gateway.routes.template import AddressRenderer
@@ -99,6 +100,7 @@ class EndFactory:
         self._names: list[str] = []
         self._vhosts: dict[str, str] = {}  # by link
         self._sources: dict[str, Sequence[SourceSpec]] = {}
+        self._bindings: dict[str, list[Binding]] = {}  # of each link's buffer
         self._connectors: dict[str, Connector] = {}
         self._retired: list[Connector] = []
         self._spools: dict[str, tuple[Shovel, Spool]] = {}  # by link
@@ -109,9 +111,16 @@ class EndFactory:
         )
 
     def prepare(
-        self, shovels: Sequence[Shovel], sources: Mapping[str, Sequence[SourceSpec]], lasting: Collection[str]
+        self,
+        shovels: Sequence[Shovel],
+        sources: Mapping[str, Sequence[SourceSpec]],
+        lasting: Collection[str],
+        running: Collection[str],
     ) -> None:
-        """Declare the queues and buffers of these links, and keep only the connections to the `lasting` remotes."""
+        """Declare the queues and buffers of these links, and keep only the connections to the `lasting` remotes.
+
+        The links that are `running` have not changed, and look after the queues at their ends themselves.
+        """
         self._vhosts = {shovel.name: shovel.vhost for shovel in shovels}
         self._sources.clear()
         self._sources.update(sources)
@@ -123,14 +132,19 @@ class EndFactory:
         for remote in self._connectors.keys() - lasting:
             self._retired.append(self._connectors.pop(remote))
             self.site_clients.pop(remote, None)
-        settings = {shovel.name: _spool_settings(shovel) for shovel in shovels}
+        settings = {shovel.name: _spool_settings(shovel) for shovel in shovels if shovel.name in self._spools}
         for name, (former, spool) in list(self._spools.items()):
             is_connected = former.source.remote is not None and former.source.remote.name in lasting
             if not is_connected or settings.get(name) != _spool_settings(former):
                 spool.stop()
                 self._retired_spools.append(self._spools.pop(name)[1])
+        self._bindings = {name: bindings for name, bindings in self._bindings.items() if name in running}
+        admins = {admin.vhost_name: admin for admin in self._broker.admins()}
         for shovel in shovels:
-            self._declare(shovel)
+            if shovel.name not in running:
+                self._declare_ends(shovel)
+            if (buffer := buffer_of(shovel)) is not None:
+                self._declare_buffer(shovel, buffer, admins[buffer_vhost(shovel)])
 
     def source(self, shovel: Shovel) -> Callable[[], Source]:
         end, spec = shovel.source, source_spec(shovel)
@@ -158,7 +172,7 @@ class EndFactory:
         self._retired_spools += [spool for _, spool in self._spools.values()]
         await self.close_retired()
 
-    def _declare(self, shovel: Shovel) -> None:
+    def _declare_ends(self, shovel: Shovel) -> None:
         for end in (shovel.source, shovel.destination):
             if end.remote is None and end.queue is not None:
                 with suppress(Refused):  # a client holds the name; the link will say so, and try again
@@ -166,22 +180,22 @@ class EndFactory:
         if shovel.destination.remote is None and shovel.destination.stream is not None:
             with suppress(Refused):
                 self._session_of(shovel.destination.vhost).streams.ensure(shovel.destination.stream)
-        if (buffer := buffer_of(shovel)) is None:
-            return
-        session = self._session_of(buffer_vhost(shovel))
+
+    def _declare_buffer(self, shovel: Shovel, buffer: str, admin: AdminSession) -> None:
+        session = self._session_of(admin.vhost_name)
         is_new = not session.has_queue(buffer)
-        admin = self._broker.admin(session.vhost_name)
         admin.declare_queue_from_file(buffer, shovel.buffer)
         if shovel.source.share is not None or shovel.source.is_spooled:
             return
         if shovel.federating is not None:
             session.departures(buffer, shovel.source.exchange or "", shovel.federating)
             return
-        spec = source_spec(shovel)
-        for binding in buffer_bindings(buffer, spec):
+        if shovel.name not in self._bindings:
+            self._bindings[shovel.name] = buffer_bindings(buffer, source_spec(shovel))
+        for binding in self._bindings[shovel.name]:
             admin.bind_from_file(binding)
         if is_new:
-            copy_retained(session, buffer, spec)
+            copy_retained(session, buffer, source_spec(shovel))
 
     def _store_of(self, link: str) -> tuple[Broker, LinkSession]:
         return self._broker, self._session_of(self._vhosts[link])

@@ -1,7 +1,8 @@
 """All links of one site: those in its route file, and the ends that it runs for other sites."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Final
 
@@ -15,16 +16,19 @@ from adapters.site.peers import KnownPeers
 from adapters.site.remote.client import Dial
 from adapters.site.server.server import SiteServer
 from broker.api import Broker, LinkSession, TokenBucket
+from broker.inspect.turns import WORKED, gathered, in_turns, paced
 from broker.model.names import SITE_BUFFERS, buffer_name, claimant_name
+from gateway.links.backlogs import Backlogs
 from gateway.links.factory import EndFactory, buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
 from gateway.links.renames import Renames
 from gateway.links.runner import Link
 from gateway.links.state import LinkStates, Pauses
 from gateway.links.status import LinkStatus, SiteStatus, merged, site_statuses
-from gateway.routes.model import Routes, Shovel, ShovelDestination, ShovelSource
+from gateway.routes.model import Routes, Shovel
 
 _STOP_SECONDS: Final = 2.0
+_COMMIT_SECONDS: Final = 0.1
 _BURST_SECONDS: Final = 0.05  # short, since a `rate` protects a line or a slow destination
 
 
@@ -34,7 +38,7 @@ class Links:
     It is made before the broker starts, so that each buffer collects from the first message on.
 
     A reload calls `stop_changed`, then `take_on` in the step that changes the topology, then `start_changed`. Buffers
-    collect throughout.
+    collect throughout. The first and the last go in turns.
     """
 
     def __init__(
@@ -54,10 +58,13 @@ class Links:
         self.plan = self.renames.plan(routes)
         self._links: list[Link] = []
         self._buckets: dict[str, TokenBucket] = {}
+        self._backlogs: dict[str | None, Backlogs] = {}  # toward each remote, and of all links
         self._stopped: set[str] = set()
         self._unstarted: list[Link] = []
         self._known_peers.trace_queries.dialled = self._vhosts_by_site_remote
         self.take_on(self.plan, routes.vhosts)
+        self._release_former_claims(self.plan.shovels)
+        self._install({name: list(map(self._link, shovels)) for name, shovels in self.plan.by_name.items()})
         self._buffer_limit = broker.limits.buffer
         broker.limit_watchers |= {self._announce_message_size, self._follow_buffer_limit}
 
@@ -68,41 +75,50 @@ class Links:
 
     async def stop_changed(self, new: LinkPlan) -> None:
         heirs = {takeover.new for takeover in self.renames.takeovers(new)}
-        self._stopped = self.by_name.keys() - (self.plan.lasting_links(new) - heirs)
-        await asyncio.gather(*(link.stop(_STOP_SECONDS) for name in self._stopped for link in self.by_name[name]))
+        self._stopped = self.by_name.keys() - (await self.plan.lasting_links(new) - heirs)
+        await self._stop([link for name in self._stopped for link in self.by_name[name]], _STOP_SECONDS)
         await self.renames.prepare(new)
 
     def take_on(self, new: LinkPlan, vhosts: Iterable[str]) -> None:
         lasting = self.plan.lasting_remotes(new)
-        running = {name: links for name, links in self.by_name.items() if name not in self._stopped}
-        self.plan, self._stopped = new, set()
+        running = self.by_name.keys() - self._stopped
+        self.plan = new
         for vhost in vhosts:
             self._session_of(vhost)
         for takeover in self.renames.apply(new):
             self._pauses.rename(takeover.old, takeover.new)
-        self._ends.prepare(new.shovels, new.sources, lasting)
+        self._ends.prepare(new.shovels, new.sources, lasting, running)
         self._link_states.close_all_but(new.shovels)
         self._pauses.follow({name: shovels[0].paused for name, shovels in new.by_name.items()})
         kept = {name: bucket for name, bucket in self._buckets.items() if name in lasting}
         self._buckets = {
             name: TokenBucket(remote.rate, _BURST_SECONDS) for name, remote in new.remotes.items() if remote.rate
         } | kept
-        self.by_name = {
-            name: running.get(name) or list(map(self._link, shovels)) for name, shovels in new.by_name.items()
-        }
-        self._links = [link for links in self.by_name.values() for link in links]
-        for name in self.by_name:
-            self._apply_pause(name)
-        self._release_former_claims(new.shovels)
+        # One that has stopped stands in for its successor until `start_changed`.
+        self._install({name: links for name, links in self.by_name.items() if name in new.by_name})
         self._close_former_downstreams(new.shovels)
 
     async def start_changed(self) -> None:
+        await asyncio.sleep(0)  # the step before has had a whole turn
+        self._release_former_claims(self.plan.shovels)
+        planned = self.plan.by_name
+        changed = [name for name in planned if name in self._stopped or name not in self.by_name]
+        made = dict(await gathered(((name, list(map(self._link, planned[name]))) for name in changed), WORKED))
+        self._stopped = set()
+        self._install({name: made.get(name) or self.by_name[name] for name in planned})
         await self._ends.close_retired()
-        self.start()
+        unstarted, self._unstarted = self._unstarted, []
+        async for links in in_turns(unstarted, WORKED):
+            for link in links:
+                link.start()
+            if len(links) == WORKED:  # they open at the next commit, and not all should share one
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_COMMIT_SECONDS):
+                        await self._broker.stored()
 
     async def close(self) -> None:
         patience = 0 if self._broker.failure.done() else _STOP_SECONDS  # no commit will come
-        await asyncio.gather(*(link.stop(patience) for link in self._links))
+        await self._stop(self._links, patience)
         self.server.close()
         await self._ends.close()
 
@@ -116,8 +132,22 @@ class Links:
         """What a `crossdock` remote calls itself, once it has been reached."""
         return self._site_clients[remote].peer_name if remote in self._site_clients else None
 
-    def statuses(self) -> list[LinkStatus]:
-        return [merged(name, [link.status() for link in links]) for name, links in self.by_name.items()]
+    def statuses(self) -> Iterator[LinkStatus]:
+        """Of the links that there are now. It may be read in turns."""
+        return (merged(name, [link.status() for link in links]) for name, links in self.by_name.items())
+
+    def moved(self) -> int:
+        return sum([link.link_state.counters.moved for link in self._links])
+
+    def backlogs(self, remote: str | None = None) -> Backlogs:
+        """Of all links. With a remote: what waits to go there, and what is parked on the way there or back."""
+        if remote not in self._backlogs:
+            toward = back = self._links
+            if remote is not None:
+                toward = [link for link in toward if (to := link.shovel.destination.remote) and to.name == remote]
+                back = toward + [link for link in back if (at := link.shovel.source.remote) and at.name == remote]
+            self._backlogs[remote] = Backlogs(self._broker, toward, back)
+        return self._backlogs[remote]
 
     def sites(self) -> list[SiteStatus]:
         return site_statuses(self.server, self._session_of)
@@ -133,6 +163,26 @@ class Links:
         if vhost not in self._sessions:
             self._sessions[vhost] = self._broker.connect_site(vhost)
         return self._sessions[vhost]
+
+    async def _stop(self, links: list[Link], patience: float) -> None:
+        """Waits a little for answers, since a destination without receipts would get those messages twice."""
+        async for link in paced(links, WORKED):
+            link.set_paused(True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while any(link.awaits_answers for link in links):
+                    await asyncio.sleep(0.01)
+                if links:
+                    await self._broker.stored()
+        async for some in in_turns(links, WORKED):
+            await asyncio.gather(*(link.stop() for link in some))
+
+    def _install(self, by_name: dict[str, list[Link]]) -> None:
+        """`by_name` is replaced and never changed, since others go through it in turns."""
+        self.by_name, self._backlogs = by_name, {}
+        self._links = [link for links in by_name.values() for link in links]
+        for name in by_name.keys() - self._stopped:
+            self._apply_pause(name)
 
     def _link(self, shovel: Shovel) -> Link:
         remotes = {remote.name for remote in remotes_of(shovel)}
@@ -177,14 +227,10 @@ class Links:
             self.server.disconnect_all("its `limits.buffer` has changed")
 
     def _backlog_toward(self, remote: str) -> Standing:
-        def is_there(end: ShovelSource | ShovelDestination) -> bool:
-            return end.remote is not None and end.remote.name == remote
-
-        toward = [link.status() for link in self._links if is_there(link.shovel.destination)]
-        back = [link.status() for link in self._links if is_there(link.shovel.source)]
-        oldest = max((status.oldest_seconds for status in toward), default=0)
-        parked = {status.name: status.in_parking for status in toward + back}
-        return Standing(sum(status.backlog for status in toward), int(oldest * 1000), sum(parked.values()))
+        backlogs = self.backlogs(remote)
+        reports = list(backlogs.reports())
+        oldest_ms = max((report.oldest_ms for report in reports), default=0)
+        return Standing(sum(report.backlog for report in reports), oldest_ms, backlogs.parked())
 
     def _close_former_downstreams(self, shovels: list[Shovel]) -> None:
         """Those of other sites are theirs to end."""

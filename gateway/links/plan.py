@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from adapters.kinds import kind_of
 from adapters.link.local.federated import reply_link
 from adapters.link.specs import Remote, SourceSpec
+from broker.inspect.turns import WORKED, gathered
 from broker.model.settings import Federating
 from gateway.links.factory import source_spec
 from gateway.routes.model import Direction, Federation, Routes, Shovel, ShovelDestination, ShovelSource, Unroutable
@@ -78,9 +79,9 @@ class LinkPlan:
             self.by_name[name] = [_with_names(flow, flow.name.removeprefix(name), names) for flow in self.by_name[name]]
         self.shovels = [shovel for shovels in self.by_name.values() for shovel in shovels]
         self.remotes = {remote.name: remote for shovel in self.shovels for remote in remotes_of(shovel)}
-        self.sources: dict[str, list[SourceSpec]] = defaultdict(list)  # by remote
+        self.sources: dict[str, list[SourceSpec]] = defaultdict(list)  # by remote, unless that is a site
         for shovel in self.shovels:
-            if shovel.source.remote is not None:
+            if shovel.source.remote is not None and not kind_of(shovel.source.remote).is_site:
                 self.sources[shovel.source.remote.name].append(source_spec(shovel))
 
     def connection(self, name: str) -> tuple[Remote, dict[str, SourceSpec]]:
@@ -92,14 +93,15 @@ class LinkPlan:
     def lasting_remotes(self, new: "LinkPlan") -> set[str]:
         return {name for name in self.remotes.keys() & new.remotes if self.connection(name) == new.connection(name)}
 
-    def lasting_links(self, new: "LinkPlan") -> set[str]:
+    async def lasting_links(self, new: "LinkPlan") -> set[str]:
         remotes = self.lasting_remotes(new)
-        return {
-            name
-            for name, shovels in self.by_name.items()
-            if _unpaused(shovels) == _unpaused(new.by_name.get(name, []))
-            and all(remote.name in remotes for shovel in shovels for remote in remotes_of(shovel))
-        }
+
+        def lasts(old: list[Shovel], now: list[Shovel]) -> bool:
+            is_same = old == now or _unpaused(old) == _unpaused(now)
+            return is_same and all(remote.name in remotes for shovel in old for remote in remotes_of(shovel))
+
+        names = (name if lasts(old, new.by_name.get(name, [])) else None for name, old in self.by_name.items())
+        return set(await gathered(names, WORKED))
 
 
 def remotes_of(shovel: Shovel) -> list[Remote]:

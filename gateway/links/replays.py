@@ -37,6 +37,7 @@ class Replays:
         self._claimant: QueueClaim | None = None
         self._claimants: list[QueueClaim] = []  # with those of queues that were deleted while they held something
         self._window = 0
+        self.before_arrival: Callable[[], None] = lambda: None
 
     def open(self) -> None:
         """Unless its queue is yet to be made, or is being read already."""
@@ -90,6 +91,7 @@ class Replays:
 
     def _pass_on(self, entries: list[Entry]) -> None:
         deliveries = [Delivery(entry.serial + REPLAY_SERIALS, entry.message) for entry in entries]
+        self.before_arrival()
         self.held.update([delivery.serial for delivery in deliveries])
         self._arrived(deliveries)
 

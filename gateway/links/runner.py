@@ -1,8 +1,10 @@
-"""The one link runner: opens a link's ends, opens them again when they fail, and says how the link is doing."""
+"""The one link runner: opens a link's ends, opens them again when they fail, and says how the link is doing.
+
+A link with something under way is looked at about once a second. One with nothing to do rests until a message comes.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, cast
 
@@ -30,7 +32,9 @@ from gateway.links.status import LinkStatus, State
 from gateway.links.transfer import Transfer
 from gateway.routes.model import Shovel
 
-_TICK_SECONDS: Final = 0.25
+_QUICK_LOOK_SECONDS: Final = 0.25  # while an error stands, or the remote's heartbeat is short
+_LOOK_SECONDS: Final = 1.0
+_LOOKS_PER_DEDUP_WINDOW: Final = 16  # of a resting link that has ids to forget
 # An end that lasted this long was healthy even if nothing moved, and its next failure starts the backoff anew.
 _HEALTHY_SECONDS: Final = 10.0
 _LONGEST_RETRY_AFTER: Final = 3600.0
@@ -43,6 +47,7 @@ class _Attempt:
     """Listens to one end, and passes on nothing once that has failed."""
 
     transfer: Transfer
+    before_arrival: Callable[[], None]
     trusts_senders = True
     warning: str | None = None  # in place of the one that the destination opened with
 
@@ -54,6 +59,7 @@ class _Attempt:
     def arrived(self, deliveries: list[Delivery]) -> None:
         if not self.trusts_senders:  # before anything can park a message, or pass it on
             demote_senders(deliveries)
+        self._guarded(self.before_arrival)
         self._guarded(self.transfer.arrived, deliveries)
 
     def lost(self, serials: list[int]) -> None:
@@ -111,7 +117,12 @@ class Link:
         remotes = [end.remote for end in (shovel.source, shovel.destination) if end.remote is not None]
         self._stalled_after_ms = 2000 * max((remote.heartbeat for remote in remotes), default=_HEARTBEAT)
         self._timeout = max((remote.timeout for remote in remotes), default=_TIMEOUT)
+        self._look_seconds = min(max(self._stalled_after_ms / 10_000, _QUICK_LOOK_SECONDS), _LOOK_SECONDS)
         self.is_paused = shovel.paused
+        self.is_resting = False  # both ends are open, and it has nothing to do
+        self._timer: asyncio.TimerHandle | None = None  # for the next look
+        self._accounted_at = 0
+        self._proven_at = 0  # the count of finished messages at which an error ends
         self._transfer: Transfer | None = None
         self._sending: _Attempt | None = None  # while a destination is open
         self._destination: Destination | None = None  # also while it opens
@@ -130,6 +141,7 @@ class Link:
         self._task = self._loop.create_task(self._keep_trying(self._serve_source))
 
     def set_paused(self, on: bool) -> None:
+        self._wake()
         self.is_paused = on
         if self._transfer is not None:
             self._transfer.set_paused(on)
@@ -138,20 +150,17 @@ class Link:
         if self._transfer is not None:
             self._transfer.replays.open()
 
-    async def stop(self, patience: float) -> None:
-        """Waits a little for answers, since a destination without receipts would get those messages twice."""
-        self.set_paused(True)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                while self._transfer is not None and self._transfer.in_flight:
-                    await asyncio.sleep(0.01)
-                await self._broker.stored()
+    @property
+    def awaits_answers(self) -> bool:
+        return self._transfer is not None and bool(self._transfer.in_flight)
+
+    async def stop(self) -> None:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
 
     def status(self) -> LinkStatus:
-        report, counters, dedup = self._current_report(), self.link_state.counters, self.link_state.dedup
+        report, counters, dedup = self.report(), self.link_state.counters, self.link_state.dedup
         state = self._state(report)
         wait = self._next_try - self._loop.time()
         warning = self._warning or (None if self._sending is None else self._sending.warning)
@@ -169,6 +178,15 @@ class Link:
             next_try_seconds=round(wait, 3) if wait > 0 else None,
             dedup_held_seconds=None if dedup is None else dedup.held_ms() / 1000,
         )
+
+    def report(self) -> SourceReport:
+        """What waits at its source. This brings its rate and its dedup window up to date too."""
+        report = self._current_report()
+        if self._sending is not None:
+            self._account(self._sending.transfer, report)
+            if self.is_resting and not self._may_rest(self._sending.transfer, report):
+                self._look_in(self._look_seconds)
+        return report
 
     def overflowed(self) -> int:
         """What the source's own bounds have dropped since the link last kept up."""
@@ -243,6 +261,7 @@ class Link:
         source, began = self._make_source(), self._loop.time()
         attempt = _Attempt(lambda _: self._end_transfer(), self._pass_control_to_destination)
         attempt.trusts_senders = self.shovel.source.remote is None or self.shovel.source.remote.trust_user_id
+        attempt.before_arrival = self._wake
         transfer: Transfer | None = None
         try:
             source_info = await source.open(attempt)
@@ -253,6 +272,7 @@ class Link:
                     self._broker, self.shovel, self.link_state, self._buckets, source, source_info, steps
                 )
                 self._transfer = attempt.transfer = transfer
+                transfer.replays.before_arrival = self._wake
                 transfer.set_paused(self.is_paused)
                 await self._deliver_until(attempt.failure)
             error = attempt.failure.result()
@@ -287,6 +307,9 @@ class Link:
         self._destination = destination
 
         def disconnect(error: LinkError) -> None:
+            if self._sending is not None:
+                self.report()  # so that the time since the last look counts toward the dedup window
+            self._look_in(None)
             self._sending = None
             transfer.disconnect(error)
 
@@ -297,12 +320,15 @@ class Link:
                 attempt, transfer.source_info.store or self._broker.store_id, transfer.unsettled()
             )
             if not attempt.failure.done() and self._transfer is transfer:
-                began, self._sending = self._loop.time(), attempt
+                began, self._sending, self._accounted_at = self._loop.time(), attempt, self._broker.clock.now()
                 attempt.warning = destination_info.warning if attempt.warning is None else attempt.warning
                 self._pass_control(transfer.source, Greeting(destination_info.place.site))
                 transfer.connect(destination, destination_info)
                 self._pass_control(destination, Greeting(transfer.source_info.place.site))
-                await self._watch(attempt, finished)
+                # A destination that opens may still refuse the very message that it refused before.
+                self._proven_at = finished + bool(transfer.held)
+                self._look()
+                await asyncio.wait([attempt.failure])
             error = await attempt.failure
         except Exception as caught:
             error = self.error_log.as_link_error(caught)
@@ -314,32 +340,66 @@ class Link:
             return _Outcome(error, False)
         return self._failed(error, began, transfer.finished > finished)
 
-    async def _watch(self, attempt: _Attempt, finished: int) -> None:
-        transfer, clock, dedup = attempt.transfer, self._broker.clock, self.link_state.dedup
-        before = clock.now()
-        # A destination that opens may still refuse the very message that it refused before.
-        must_prove = bool(transfer.held)
-        while not attempt.failure.done():
-            if self._error and (not must_prove or transfer.finished > finished):
+    def _wake(self) -> None:
+        """Before a message arrives, so that dedup has forgotten what grew too old during the rest."""
+        if self.is_resting:
+            self._look_in(self._look_seconds)
+            self.report()
+
+    def _look_in(self, seconds: float | None, is_resting: bool = False) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self._look)
+        self.is_resting = is_resting
+
+    def _look(self) -> None:
+        if (attempt := self._sending) is None:
+            return
+        transfer = attempt.transfer
+        try:
+            if self._error and transfer.finished >= self._proven_at:
                 self._error = ""
             if not self._error:
                 self.error_log.works()
-            await asyncio.wait([attempt.failure], timeout=_TICK_SECONDS)
-            now, moved = clock.now(), self.link_state.counters.moved
-            self.meter.add(now, moved - self._metered)
-            self._metered, report = moved, self._current_report()
-            if report.is_moving and not transfer.in_flight:
-                transfer.progressed()
-            self._backlog_since = (self._backlog_since or now) if report.backlog else None
-            if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
-                self._dropped_when_level = report.dropped
-            if transfer.in_flight and now - transfer.progressed_at > max(
-                self._timeout * 1000, 2 * self._stalled_after_ms
-            ):
-                attempt.failed(LinkError(f"no answer for {(now - transfer.progressed_at) / 1000:.0f} s"))
-            elif dedup is not None and not (self.is_paused or report.trouble or self._is_stalled(report)):
-                dedup.age(now - before)
-            before = now
+            moved, report = self._metered, self._current_report()
+            self._account(transfer, report)
+            waited_ms = self._accounted_at - transfer.progressed_at
+            if transfer.in_flight and waited_ms > max(self._timeout * 1000, 2 * self._stalled_after_ms):
+                raise LinkError(f"no answer for {waited_ms / 1000:.0f} s")
+        except Exception as caught:
+            attempt.failed(self.error_log.as_link_error(caught))
+            return
+        if moved == self._metered and self._may_rest(transfer, report):
+            self._look_in(self._rest_seconds(), is_resting=True)
+        else:
+            self._look_in(_QUICK_LOOK_SECONDS if self._error else self._look_seconds)
+
+    def _may_rest(self, transfer: Transfer, report: SourceReport) -> bool:
+        has_work = not self.is_paused and (transfer.held or report.backlog or report.trouble or report.is_silent)
+        return not (has_work or transfer.in_flight or self._error) and self.error_log.is_steady
+
+    def _rest_seconds(self) -> float | None:
+        """A remote source can get a backlog or fall silent without a word, and old dedup ids take up memory."""
+        if self.is_paused:
+            return None
+        dedup, remote = self.link_state.dedup, self.shovel.source.remote
+        pauses = [] if remote is None else [remote.heartbeat]
+        if dedup is not None and dedup.held_ms():
+            pauses.append(dedup.settings.window_ms / 1000 / _LOOKS_PER_DEDUP_WINDOW)
+        return max(min(pauses), _QUICK_LOOK_SECONDS) if pauses else None
+
+    def _account(self, transfer: Transfer, report: SourceReport) -> None:
+        """For the time since it was last called."""
+        now, moved, dedup = self._broker.clock.now(), self.link_state.counters.moved, self.link_state.dedup
+        self.meter.add(now, moved - self._metered)
+        if report.is_moving and not transfer.in_flight:
+            transfer.progressed()
+        self._backlog_since = (self._backlog_since or now) if report.backlog else None
+        if not self.is_paused and (not report.backlog or 0 < report.oldest_ms < _LEVEL_MS):
+            self._dropped_when_level = report.dropped
+        if dedup is not None and not (self.is_paused or report.trouble or self._is_stalled(report)):
+            dedup.age(now - self._accounted_at)
+        self._metered, self._accounted_at = moved, now
 
     def _pass_control_to_destination(self, control: Control) -> None:
         if self._destination is not None:

@@ -82,6 +82,8 @@ class SiteStatus:
 
 
 def site_statuses(server: SiteServer, session_of: Callable[[str], LinkSession]) -> list[SiteStatus]:
+    if not any(other.has_dialled_in for other in server.known_peers.by_site.values()):
+        return []
     waiting: dict[str, list[SourceReport]] = defaultdict(list)
     for site, depth in _stored_backlogs(server, session_of):
         waiting[site].append(SourceReport(depth.waiting + depth.unsettled, depth.oldest_ms, depth.dropped))

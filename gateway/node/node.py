@@ -150,7 +150,11 @@ class Node:
         for server in servers.values():
             parts.callback(server.close)
         connections = Connections(broker)
-        applied, leftovers = AppliedRoutes(routes, RouteFileStatus(options.file, time.time())), Leftovers(broker)
+        applied, leftovers = (
+            AppliedRoutes(routes, RouteFileStatus(options.file, time.time())),
+            Leftovers(broker, links.plan),
+        )
+        await leftovers.follow()
         sessions = DashboardSessions(broker, authenticator.review)
         # A reload may open a listener that serves reloads, so listeners build their apps later, from `site` below.
         listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)

@@ -55,7 +55,7 @@ async def _collect_on_growth() -> None:
     fewest = sys.getallocatedblocks()
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        if sys.getallocatedblocks() > fewest * _GROWTH:
+        if sys.getallocatedblocks() > fewest * _GROWTH and gc.isenabled():  # not while a reload reads the file
             gc.collect()
             fewest = sys.getallocatedblocks()
         else:

@@ -3,12 +3,14 @@
 import asyncio
 from array import array
 from collections import deque
+from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct
 
 from broker.api import Broker
 from broker.inspect import views
+from broker.inspect.turns import VIEWED, gathered, in_turns
 from broker.inspect.views import QueueView
 from gateway.links.manager import Links
 from gateway.routes.model import AppliedRoutes, Serve
@@ -17,7 +19,6 @@ SAMPLE_SECONDS: Final = 5
 COARSE_SECONDS: Final = 120
 POINTS: Final = 720  # an hour of samples, and a day of coarse points
 _QUICK_SAMPLES: Final = 5  # a second apart, so that a site which has just started has something to show
-_QUEUES_IN_A_TURN: Final = 1000
 
 _COUNTS: Final = ("queued", "delivered", "moved", "dropped")  # read as running counts, and kept as rates
 _RATES: Final = (*_COUNTS, "visitors_rate")
@@ -76,6 +77,7 @@ class Sampler:
         self._timeline = Timeline()
         self._samples = 0
         self._timer: asyncio.Handle | None = None
+        self._reading: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         self._timer = asyncio.get_running_loop().call_soon(self._sample)
@@ -83,6 +85,8 @@ class Sampler:
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._reading is not None:
+            self._reading.cancel()
 
     def past(self, seconds: int) -> Series:
         clock = self._broker.clock
@@ -92,23 +96,29 @@ class Sampler:
         self._samples += 1
         pause = 1 if self._samples <= _QUICK_SAMPLES else SAMPLE_SECONDS
         self._timer = asyncio.get_running_loop().call_later(pause, self._sample)
-        if any(Serve.ADMIN in listener.serve for listener in self._applied.routes.listeners):
-            self._timeline.add(self._broker.clock.now() / 1000, _read(self._broker, self._links))
+        is_wanted = any(Serve.ADMIN in listener.serve for listener in self._applied.routes.listeners)
+        if is_wanted and (self._reading is None or self._reading.done()):
+            self._reading = asyncio.create_task(self._add_reading())
+
+    async def _add_reading(self) -> None:
+        reading = await _read(self._broker, self._links)
+        self._timeline.add(self._broker.clock.now() / 1000, reading)
 
 
-def _read(broker: Broker, site_links: Links) -> dict[str, float]:
-    total, links, sites = views.totals(broker), site_links.statuses(), site_links.sites()
-    ages = [link.oldest_seconds for link in links] + [other.oldest_seconds_to for other in sites]
+async def _read(broker: Broker, links: Links) -> dict[str, float]:
+    total, backlogs = await views.totals(broker), links.backlogs()
+    reports, sites = await gathered(backlogs.reports(), VIEWED), links.sites()
+    ages = [report.oldest_ms / 1000 for report in reports] + [other.oldest_seconds_to for other in sites]
     return {
         "queued": total.published,
         "delivered": total.delivered,
-        "moved": sum(link.moved for link in links),
+        "moved": links.moved(),
         "dropped": broker.drops.by_cause.total(),
         "visitors_rate": sum(other.rate_to + other.rate_from for other in sites),
         "ready": total.ready,
         "unacknowledged": total.unacknowledged,
-        "backlog": sum(link.backlog for link in links) + sum(other.backlog_to for other in sites),
-        "parked": sum(link.in_parking for link in links),
+        "backlog": sum(report.backlog for report in reports) + sum(other.backlog_to for other in sites),
+        "parked": backlogs.parked(),
         "oldest_seconds": max(ages, default=0),
         "connections": total.connections,
         "consumers": total.consumers,
@@ -130,23 +140,20 @@ class QueueCounts:
 
     def __init__(self) -> None:
         self.sums = [0, 0, 0]
-        self._counted: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._counted: dict[int, tuple[int, int, int]] = {}  # by each queue's number
         self._lock = asyncio.Lock()
 
-    async def read(self, broker: Broker) -> list[QueueView]:
-        """Brings `sums` up to date, and returns every queue."""
+    async def read(self, broker: Broker, take: Callable[[list[QueueView]], None]) -> None:
+        """Brings `sums` up to date, and passes every queue to `take`, a few at a time."""
         async with self._lock:
-            listed, counted = [], {}
-            places = [(vhost, name) for vhost in views.vhosts(broker) for name in views.queue_names(broker, vhost)]
-            gains = [0, 0, 0]
-            for number, place in enumerate(places, 1):
-                if (view := views.queue(broker, *place)) is not None:
-                    listed.append(view)
-                    if any(now := (view.published, view.delivered, view.acknowledged)):
-                        counted[place], before = now, self._counted.get(place, (0, 0, 0))
-                        for index, count in enumerate(now):
-                            gains[index] += count - before[index] if count >= before[index] else count
-                if not number % _QUEUES_IN_A_TURN:
-                    await asyncio.sleep(0)
+            counted, gains = {}, [0, 0, 0]
+            async for vhost, queues in views.queues_in_turns(broker):
+                async for some in in_turns(
+                    (views.queue_view(vhost, each, broker.clock.now()) for each in queues), VIEWED
+                ):
+                    take(some)
+                    for view in some:
+                        if any(now := (view.published, view.delivered, view.acknowledged)):
+                            counted[view.number], before = now, self._counted.get(view.number, (0, 0, 0))
+                            gains = [gain + count - last for gain, count, last in zip(gains, now, before, strict=True)]
             self._counted, self.sums = counted, [sum(pair) for pair in zip(self.sums, gains, strict=True)]
-            return listed

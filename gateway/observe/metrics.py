@@ -3,20 +3,23 @@
 It is all gathered at the scrape, so no message pays for it.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 
 from broker.api import Broker
+from broker.inspect.turns import VIEWED, in_turns
 from broker.inspect.views import QueueView
 from broker.model.stream_settings import ReaderInfo
 from gateway.links.status import SiteStatus, State
 from gateway.observe.health.monitor import Health, HealthReport
-from gateway.observe.health.overview import DedupView, LinkView, Overview, StreamView, dedup_windows
+from gateway.observe.health.overview import DedupView, LinkView, Overview, StreamView
 from gateway.observe.health.problem import ERROR, WARNING, Problem
 from gateway.observe.history import QueueCounts
 from gateway.routes.model import Protocol
@@ -26,6 +29,7 @@ _PREFIX: Final = "crossdock_"
 
 T = TypeVar("T")
 _MOST_CAUSES: Final = 64
+_FAMILIES_IN_A_TURN: Final = 8
 # Present from the start, or the first of them would not show as a rise.
 _LOSSES: Final = ("damaged", "expired", "maxlen")
 
@@ -38,6 +42,44 @@ class Column(Generic[T]):
     help: str
     read: Callable[[T], float]
     combine: Callable[[Iterable[float]], float] = sum  # of several things that share a series
+
+
+class _Families(list[Metric]):
+    def collect(self) -> Iterable[Metric]:
+        return self
+
+
+@dataclass(eq=False)
+class Tally(Generic[T]):
+    """The things of one kind. The first by `rank` get series of their own, unless `names_of` gives None.
+
+    The rest share gauges with empty labels, so that alerts and sums still cover them, and only those figures are kept.
+    They share no counter, as it would jump whenever one of them joined or left.
+    """
+
+    kind: str
+    labels: Sequence[str]
+    names_of: Callable[[T], tuple[str, ...] | None]
+    rank: Callable[[T], Any]
+    columns: Sequence[Column[T]]
+
+    def __post_init__(self) -> None:
+        self.named: dict[tuple[str, ...], list[T]] = {}
+        self.unnamed = 0
+        self.shared: dict[str, float] = {}  # by column
+
+    def add(self, things: list[T]) -> None:
+        candidates, self.named, rest = [*chain.from_iterable(self.named.values()), *things], {}, []
+        for thing in sorted(candidates, key=self.rank):
+            if (names := self.names_of(thing)) is not None and (len(self.named) < MOST_NAMED or names in self.named):
+                self.named.setdefault(names, []).append(thing)
+            else:
+                rest.append(thing)
+        self.unnamed += len(rest)
+        for column in self.columns if rest else ():
+            if not column.name.endswith("_total"):
+                so_far = [self.shared[column.name]] if column.name in self.shared else []
+                self.shared[column.name] = column.combine(chain(so_far, map(column.read, rest)))
 
 
 class Sheet:
@@ -57,41 +99,27 @@ class Sheet:
         for text, value in values.items():
             self._add_sample(family, name, {label: text}, value)
 
-    def add_kind(
-        self,
-        kind: str,
-        things: Iterable[T],
-        labels: Sequence[str],
-        names_of: Callable[[T], tuple[str, ...] | None],
-        rank: Callable[[T], Any],
-        columns: Sequence[Column[T]],
-    ) -> None:
-        """The first by `rank` get series of their own, unless `names_of` gives None.
-
-        The rest share gauges with empty labels, so that alerts and sums still cover them. They share no counter, as it
-        would jump whenever one of them joined or left.
-        """
-        groups: dict[tuple[str, ...], list[T]] = {}
-        rest: list[T] = []
-        for thing in sorted(things, key=rank):
-            if (names := names_of(thing)) is not None and (len(groups) < MOST_NAMED or names in groups):
-                groups.setdefault(names, []).append(thing)
-            else:
-                rest.append(thing)
-        self.add("unnamed", "How many of a kind share the series with empty labels.", len(rest), kind=kind)
-        for column in columns:
-            name = f"{kind}_{column.name}"
+    async def add_kind(self, tally: Tally[T], things: Iterable[T] = ()) -> None:
+        """With these things, beside those that it has."""
+        async for some in in_turns(things, VIEWED):
+            tally.add(some)
+        self.add("unnamed", "How many of a kind share the series with empty labels.", tally.unnamed, kind=tally.kind)
+        for column in tally.columns:
+            name = f"{tally.kind}_{column.name}"
             family = self._family(name, column.help)
-            shared = {("",) * len(labels): rest} if rest and family.type == "gauge" else {}
-            for names, group in (groups | shared).items():
+            for names, group in tally.named.items():
                 value = column.combine(map(column.read, group))
-                self._add_sample(family, name, dict(zip(labels, names, strict=True)), value)
+                self._add_sample(family, name, dict(zip(tally.labels, names, strict=True)), value)
+            if column.name in tally.shared:
+                self._add_sample(family, name, dict.fromkeys(tally.labels, ""), tally.shared[column.name])
+        await asyncio.sleep(0)
 
-    def collect(self) -> Iterable[Metric]:
-        yield from self._families.values()
-        for family in ProcessCollector(registry=None).collect():
+    async def text(self) -> bytes:
+        of_process = list(ProcessCollector(registry=None).collect())
+        for family in of_process:
             family.samples = [sample._replace(labels=self._site) for sample in family.samples]
-            yield family
+        families = in_turns([*self._families.values(), *of_process], _FAMILIES_IN_A_TURN)
+        return b"".join([generate_latest(_Families(some)) async for some in families])
 
     def _family(self, name: str, help: str) -> Metric:
         if name not in self._families:
@@ -175,24 +203,32 @@ READER: Final[list[Column[StreamReaderView]]] = [
 
 
 async def scrape(broker: Broker, health: Health, counts: QueueCounts, backup_at: float | None) -> bytes:
-    sheet, queues = Sheet(broker.site), await counts.read(broker)
-    report = health.judge()
+    sheet = Sheet(broker.site)
+    queues = Tally(
+        "queue",
+        ("vhost", "queue"),
+        lambda queue: (queue.vhost, queue.name) if _lasts(queue) else None,
+        lambda queue: (not queue.is_from_file, -(queue.oldest_ms // 60_000), not queue.ready, queue.name),
+        QUEUE,
+    )
+    await counts.read(broker, queues.add)
+    report = await health.judge()
     seen = report.seen
-    _add_problems(sheet, report)
+    await _add_problems(sheet, report)
     _add_site(sheet, broker, seen)
     _add_traffic(sheet, broker, seen, counts)
     _add_capacity(sheet, seen)
-    _add_things(sheet, seen, queues)
-    sheet.add_kind(
+    await _add_things(sheet, seen, queues)
+    windows = Tally(
         "dedup",
-        dedup_windows(broker, seen),
         ("kind", "vhost", "name"),
         lambda window: window[:3],
         lambda window: (not window.is_cut_short, window.kind != "link", window[:3]),
         DEDUP,
     )
+    await sheet.add_kind(windows, report.windows)
     sheet.add("backup_timestamp_seconds", "When a whole backup was last sent, if one was since the start.", backup_at)
-    return generate_latest(sheet)
+    return await sheet.text()
 
 
 def _add_site(sheet: Sheet, broker: Broker, seen: Overview) -> None:
@@ -229,19 +265,19 @@ def _add_traffic(sheet: Sheet, broker: Broker, seen: Overview, counts: QueueCoun
     sheet.add_each("messages_dropped_total", "Messages let go of without a delivery.", "cause", drops)
 
 
-def _add_problems(sheet: Sheet, report: HealthReport) -> None:
+async def _add_problems(sheet: Sheet, report: HealthReport) -> None:
     severities = Counter(problem.severity for problem in report.problems)
     counts = {severity: severities[severity] for severity in (ERROR, WARNING)}
     sheet.add_each("problems", "What `crossdock status` lists.", "severity", counts)
     sheet.add("problems_acknowledged", "Problems that an operator has acknowledged.", len(report.acknowledged))
-    sheet.add_kind(
+    problems = Tally(
         "problem",
-        report.problems,
         ("severity", "code", "vhost", "name"),
         lambda problem: (problem.severity, problem.code, problem.subject.vhost, problem.subject.name),
         lambda problem: problem.severity != ERROR,
         PROBLEM,
     )
+    await sheet.add_kind(problems, report.problems)
 
 
 def _add_capacity(sheet: Sheet, seen: Overview) -> None:
@@ -259,48 +295,41 @@ def _add_capacity(sheet: Sheet, seen: Overview) -> None:
     sheet.add("disk_floor_bytes", "limits.disk_free, below which publishers wait.", room.disk_floor_bytes)
 
 
-def _add_things(sheet: Sheet, seen: Overview, queues: list[QueueView]) -> None:
+async def _add_things(sheet: Sheet, seen: Overview, queues: Tally[QueueView]) -> None:
     """Each rank puts first those that most need series of their own, such as links that are down."""
-    sheet.add_kind(
+    links = Tally(
         "link",
-        seen.links,
         ("link",),
         lambda link: (link.name,),
         lambda link: (not is_down(link), not link.in_parking, -(link.oldest_seconds // 60), link.name),
         LINK,
     )
-    sheet.add_kind(
+    peers = Tally(
         "peer",
-        seen.sites,
         ("peer",),
         lambda peer: (peer.name,),
         lambda peer: (-(peer.oldest_seconds_to // 60), peer.connected, peer.name),
         PEER,
     )
-    sheet.add_kind(
-        "queue",
-        queues,
-        ("vhost", "queue"),
-        lambda queue: (queue.vhost, queue.name) if _lasts(queue) else None,
-        lambda queue: (not queue.is_from_file, -(queue.oldest_ms // 60_000), not queue.ready, queue.name),
-        QUEUE,
-    )
-    sheet.add_kind(
+    streams = Tally(
         "stream",
-        seen.streams,
         ("vhost", "stream"),
         lambda stream: (stream.vhost, stream.name),
         lambda stream: (-stream.bytes, stream.name),
         STREAM,
     )
-    sheet.add_kind(
+    readers = Tally(
         "reader",
-        (StreamReaderView(stream, info) for stream in seen.streams for info in stream.readers),
         ("vhost", "stream", "reader"),
         lambda each: (each.stream.vhost, each.stream.name, each.info.name if each.info.is_durable else ""),
         lambda each: (-each.info.lag, each.stream.name, each.info.name),
         READER,
     )
+    await sheet.add_kind(links, seen.links)
+    await sheet.add_kind(peers, seen.sites)
+    await sheet.add_kind(queues)
+    await sheet.add_kind(streams, seen.streams)
+    await sheet.add_kind(readers, (StreamReaderView(each, info) for each in seen.streams for info in each.readers))
 
 
 def _lasts(queue: QueueView) -> bool:

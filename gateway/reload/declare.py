@@ -1,14 +1,15 @@
 """What route files declare in the core, and what has left the file and still exists. Only `prune` deletes that."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Final
+from operator import attrgetter
+from typing import Final, NamedTuple, Self
 
 from msgspec import msgpack
 
 from broker.api import Broker
 from broker.inspect import views
-from broker.inspect.queue_scans import Mark, marks
+from broker.inspect.queue_scans import Mark, filled_queues, mark_now, marks
+from broker.inspect.turns import VIEWED, gathered, sorted_in_turns
 from broker.inspect.views import QueueView
 from broker.model.names import PARKED_SUFFIX, SITE_BUFFERS, buffer_name, held_name, is_parking
 from gateway.links.plan import LinkPlan
@@ -43,46 +44,71 @@ class Leftover:
     in_use: str  # why it is not pruned, or ""
 
 
+class LinkNeeds(NamedTuple):
+    """The queues and streams that the links of a route file use, each by its vhost and name."""
+
+    parking: set[tuple[str, str]]
+    ends: set[tuple[str, str]]
+
+    @classmethod
+    def of(cls, plan: LinkPlan) -> Self:
+        shovels = plan.shovels
+        parking = {(s.vhost, name) for s in shovels for name in (s.name + PARKED_SUFFIX, replay_queue(s))}
+        ends = (end for shovel in shovels for end in (shovel.source, shovel.destination))
+        here = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}
+        pulling = [shovel for shovel in shovels if shovel.source.remote is not None]
+        here |= {(s.vhost, name) for s in pulling for name in (buffer_name("", s.name), held_name(s.name))}
+        return cls(parking, here)
+
+
 class Leftovers:
     """Remembers what route files have declared, and finds and deletes what is left of that."""
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, plan: LinkPlan) -> None:
         self._broker = broker
+        self.needs = LinkNeeds.of(plan)  # a reload sets it in the step that changes the topology
         stored = broker.recall(_KIND).get(b"")
         self._declared: set[Mark] = msgpack.decode(stored, type=set[Mark]) if stored else set()
-        self._parking: set[tuple[str, str]] = set()  # of the links in the file
-        self._needed: set[tuple[str, str]] = set()  # the queues and streams at the ends of those
 
-    def follow(self, routes: Routes) -> None:
+    async def follow(self) -> None:
         """Call once the routes are applied."""
-        shovels = LinkPlan(routes).shovels
-        self._parking = {(s.vhost, name) for s in shovels for name in (s.name + PARKED_SUFFIX, replay_queue(s))}
-        ends = (end for shovel in shovels for end in (shovel.source, shovel.destination))
-        self._needed = {(end.vhost, end.queue or end.stream or "") for end in ends if end.remote is None}
-        pulling = [shovel for shovel in shovels if shovel.source.remote is not None]
-        self._needed |= {(s.vhost, name) for s in pulling for name in (buffer_name("", s.name), held_name(s.name))}
-        declared = {mark for mark, is_from_file in marks(self._broker) if is_from_file or mark in self._declared}
+        declared: set[Mark] = set()
+        former: set[Mark] = set()
+        async for some in marks(self._broker):
+            declared.update([mark for mark, is_from_file in some if is_from_file])
+            former.update([mark for mark, _ in some if mark in self._declared])
+        declared |= former & self._declared  # without what was pruned meanwhile
         # A link makes its parking queue when it first needs it.
-        declared |= {(vhost, "parking", name, "") for vhost, name in self._parking}
+        declared |= {(vhost, "parking", name, "") for vhost, name in self.needs.parking}
         # A queue of the file with such a name looks like one once it has left.
         declared |= {
             (vhost, "parking", name, "") for vhost, kind, name, _ in declared if kind == "queue" and is_parking(name)
         }
         self._keep(declared)
 
-    def find(self) -> list[Leftover]:
-        return sorted(self._find(), key=lambda each: (each.vhost, each.kind, each.name))
+    async def find(self) -> list[Leftover]:
+        """At a large site that takes several turns, so ask `as_it_is` before deleting one."""
+        found: list[Leftover] = []
+        async for some in marks(self._broker):
+            suspects = [mark for mark, is_from_file in some if not is_from_file and self._may_be_left(mark)]
+            found += await gathered(map(self._leftover, suspects), VIEWED)
+        return await sorted_in_turns(found, attrgetter("vhost", "kind", "name"))
 
-    def buffers_of_other_sites(self) -> list[Leftover]:
-        """The part of `find` that is quick to find."""
+    def as_it_is(self, leftover: Leftover) -> Leftover | None:
+        """None if it is a leftover no more."""
+        found = mark_now(self._broker, leftover.vhost, leftover.kind, leftover.name)
+        return self._leftover(found) if found is not None and self._may_be_left(found) else None
+
+    async def buffers_of_other_sites(self) -> list[Leftover]:
+        """Those that `find` would give and that hold messages. They are quicker to find."""
         return [
             Leftover(queue.vhost, "buffer", queue.name, queue.messages, "")
-            for queue in views.queues(self._broker, prefix=SITE_BUFFERS)
-            if (queue.vhost, queue.name) not in self._needed and self._is_idle(queue)
+            for queue in await filled_queues(self._broker, SITE_BUFFERS)
+            if (queue.vhost, queue.name) not in self.needs.ends and self._is_idle(queue)
         ]
 
     def delete(self, leftovers: list[Leftover]) -> None:
-        """Deletes some of those that `find` has just returned."""
+        """Deletes some of those that `as_it_is` has just returned."""
         for leftover in leftovers:
             self._broker.admin(leftover.vhost).prune(leftover.name, leftover.kind == "exchange")
         # Or what a client later declares under such a name would count as the file's.
@@ -94,19 +120,22 @@ class Leftovers:
             self._declared = declared
             self._broker.remember(_KIND, b"", lambda: msgpack.encode(declared))
 
-    def _find(self) -> Iterator[Leftover]:
-        for mark, is_from_file in marks(self._broker):
-            vhost, kind, name, _ = mark
-            is_wanted = is_from_file or (vhost, name) in (self._parking if kind == "parking" else self._needed)
-            if is_wanted or (mark not in self._declared and kind != "buffer"):
-                continue
-            if kind == "exchange":
-                exchange = views.exchange(self._broker, vhost, name)
-                yield Leftover(vhost, kind, name, 0, "it has bindings" if exchange and exchange.is_in_use else "")
-            elif (queue := views.queue_or_stream(self._broker, vhost, name)) and (
-                mark in self._declared or self._is_idle(queue)
-            ):
-                yield Leftover(vhost, kind, name, queue.messages, self._use_of(queue))
+    def _may_be_left(self, mark: Mark) -> bool:
+        """Of what the route file does not declare."""
+        vhost, kind, name, _ = mark
+        if kind != "buffer" and mark not in self._declared:
+            return False
+        return (vhost, name) not in (self.needs.parking if kind == "parking" else self.needs.ends)
+
+    def _leftover(self, mark: Mark) -> Leftover | None:
+        vhost, kind, name, _ = mark
+        if kind == "exchange":
+            exchange = views.exchange(self._broker, vhost, name)
+            return Leftover(vhost, kind, name, 0, "it has bindings" if exchange and exchange.is_in_use else "")
+        queue = views.queue_or_stream(self._broker, vhost, name)
+        if queue is None or not (mark in self._declared or self._is_idle(queue)):
+            return None
+        return Leftover(vhost, kind, name, queue.messages, self._use_of(queue))
 
     def _use_of(self, queue: QueueView) -> str:
         if queue.consumers:

@@ -6,6 +6,8 @@ from typing import Final, Literal
 
 from broker.api import Broker
 from broker.inspect import views
+from broker.inspect.queue_scans import filled_queues
+from broker.inspect.turns import WORKED, paced
 from broker.inspect.views import QueueView
 from broker.model.names import BUFFER_SUFFIX, MQTT_QUEUES, SITE_BUFFERS, buffer_name, claimant_name
 from broker.model.settings import DEFAULT_VHOST, Overflow
@@ -56,31 +58,37 @@ class Plan:
     errors: list[str]  # why a reload would be refused
 
 
-def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old: Outline, new: Outline) -> Plan:
+async def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old: Outline, new: Outline) -> Plan:
     """`old` is of `routes`, which are in force, with the same salt."""
     before, after = _by_key(old), _by_key(new)
-    backlogs = {status.name: status.backlog for status in links.statuses()}
+    running = links.by_name
+
+    def backlog_of(link: str) -> int | None:
+        return sum(flow.report().backlog for flow in running[link]) if link in running else None
+
     heirs = {
         part.settings["was"].text: part.name for part in new.parts if part.kind == "link" and "was" in part.settings
     }
     gone = [part for key, part in before.items() if key not in after and part.kind == "link" and part.name not in heirs]
     changes: list[Change] = []
     warnings: list[str] = []
-    for key, part in (before | after).items():
+    async for key, part in paced((before | after).items(), WORKED):
         heir = heirs.get(part.name.removesuffix(BUFFER_SUFFIX) if part.kind == "buffer" else part.name)
         if heir is not None and part.kind in ("link", "buffer") and key not in after:
             if part.kind == "link":
                 detail = f"{heir} takes its place, with all that it keeps"
-                changes.append(Change("remove", "link", part.vhost, part.name, detail, backlogs.get(part.name)))
+                changes.append(Change("remove", "link", part.vhost, part.name, detail, backlog_of(part.name)))
             continue
         if (difference := _difference(before.get(key), after.get(key))) is None:
             continue
         queue = _view_of(broker, part)
-        backlog = backlogs.get(part.name) if part.kind == "link" else queue.messages if queue else None
+        backlog = backlog_of(part.name) if part.kind == "link" else queue.messages if queue else None
         action, detail = difference
         if action == "remove" and part.kind == "vhost" and part.name in stored.vhosts:
             detail = "stays, as it was also made through the management API"
         changes.append(Change(action, part.kind, part.vhost, part.name, detail, backlog))
+        if part.kind == "limits":
+            warnings += await _losses_of_other_sites(broker, part)
         warnings += _warnings_for(broker, stored, before.get(key), after.get(key), backlog or 0, gone)
     errors = [
         f"`{change.kind}` changes ({change.detail}), which needs a restart{_FIXED[change.kind]}"
@@ -97,8 +105,8 @@ def plan(broker: Broker, links: Links, stored: StoredUsers, routes: Routes, old:
 def taken_names(broker: Broker, new: Outline) -> Iterator[str]:
     """A name that is in use for something else cannot be taken over without losing what it holds."""
     for part in new.parts:
-        found = views.queue_or_stream(broker, part.vhost or "", part.name)
-        if found is None or part.kind not in ("queue", "buffer", "stream"):
+        is_place = part.kind in ("queue", "buffer", "stream")
+        if not is_place or (found := views.queue_or_stream(broker, part.vhost or "", part.name)) is None:
             continue
         what = f"{part.kind} {part.name!r} in vhost {found.vhost!r}"
         if part.kind == "stream" and not found.stream:
@@ -139,9 +147,7 @@ def _warnings_for(
     """What a change would cost in messages, or take over, beyond what it says."""
     if new is not None:
         yield from _losses(broker, new)
-        if new.kind == "limits":
-            yield from _losses_of_other_sites(broker, new)
-        elif old is None:
+        if old is None:
             yield from (
                 _of_added_link(broker, new, gone_links) if new.kind == "link" else _takeovers(broker, stored, new)
             )
@@ -184,12 +190,14 @@ def _losses(broker: Broker, part: Part) -> Iterator[str]:
         yield f"{what} drops the messages that are older than its `max_age` of {part.settings['max_age'].text}"
 
 
-def _losses_of_other_sites(broker: Broker, limits: Part) -> Iterator[str]:
+async def _losses_of_other_sites(broker: Broker, limits: Part) -> list[str]:
     if not (limit := _text(limits, "buffer")).isdecimal():
-        return
-    for queue in views.queues(broker, prefix=(SITE_BUFFERS, MQTT_QUEUES)):
-        if queue.settings.overflow is Overflow.DROP_OLDEST and (size := queue.ready_bytes) > int(limit):
-            yield f"buffer {queue.name!r} holds {size} bytes, more than `limits.buffer`, so the oldest are dropped"
+        return []
+    return [
+        f"buffer {queue.name!r} holds {queue.ready_bytes} bytes, more than `limits.buffer`, so the oldest are dropped"
+        for queue in await filled_queues(broker, (SITE_BUFFERS, MQTT_QUEUES), int(limit) + 1)
+        if queue.settings.overflow is Overflow.DROP_OLDEST
+    ]
 
 
 def _expiry(broker: Broker, part: Part) -> Iterator[str]:

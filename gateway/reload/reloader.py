@@ -1,6 +1,7 @@
 """Applies the route file to the running site, whole or not at all."""
 
 import asyncio
+import gc
 import logging
 import secrets
 import time
@@ -18,9 +19,9 @@ from gateway.links.manager import Links
 from gateway.links.plan import LinkPlan
 from gateway.listeners.manager import Listeners
 from gateway.listeners.sockets import CannotListen
-from gateway.reload.declare import Leftovers, declare
+from gateway.reload.declare import Leftovers, LinkNeeds, declare
 from gateway.reload.plan import Plan, plan, taken_names
-from gateway.reload.snapshot import Outline, files_named, outline
+from gateway.reload.snapshot import Outline, differences, files_named, outline
 from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import AppliedRoutes, Routes
@@ -50,7 +51,6 @@ class Reloader:
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[Plan] | None = None  # one that has not yet read the file
         self._is_closed = False
-        self._leftovers.follow(self._applied.routes)
         for path in files_named(self._applied.routes):
             self.inputs.add(path)
 
@@ -62,9 +62,11 @@ class Reloader:
 
     async def preview(self, other: Outline | None) -> Plan:
         """What a reload would do with the site's own file, or with the one given."""
-        if other is not None:
-            return await self._compare(other)
-        return await self._plan(*await asyncio.to_thread(self._read))
+        if other is None:
+            return (await self._plan(await asyncio.to_thread(self._read)))[0]
+        routes = self._applied.routes
+        old = await asyncio.to_thread(outline, routes, self._applied.file.path.parent, other.salt)
+        return await plan(self._broker, self._links, self._authenticator.stored, routes, old, other)
 
     async def watch(self) -> None:
         """Reloads when the files change. It polls, since a network mount or a symlink's target sends no events."""
@@ -92,35 +94,39 @@ class Reloader:
             return outcome
 
     async def _reload(self) -> Plan:
-        report, new = await asyncio.to_thread(self._read)
+        report = await asyncio.to_thread(self._read)
         self.inputs = report.inputs
         for path in files_named(report.routes or self._applied.routes):
             self.inputs.add(path)
         # Whatever the file says: a mistake in it must not keep a renewed certificate out.
         stale = self._listeners.reload_certificates(report.routes or self._applied.routes)
-        outcome = await self._plan(report, new)
+        outcome, new = await self._plan(report)
         if report.routes is not None and new is not None and not outcome.errors:
             outcome = replace(outcome, errors=await self._apply(report.routes, new))
         self._authenticator.reload()
         return replace(outcome, warnings=outcome.warnings + stale)
 
-    def _read(self) -> tuple[loader.CheckResult, Outline | None]:
-        path = self._applied.file.path
-        report = loader.check(path)
-        return report, None if report.routes is None else outline(report.routes, path.parent, secrets.token_hex(16))
+    def _read(self) -> loader.CheckResult:
+        """Nearly all that this makes is freed at its end. Each collection before then would stop the loop in vain."""
+        gc.disable()
+        try:
+            return loader.check(self._applied.file.path)
+        finally:
+            gc.enable()
 
-    async def _compare(self, new: Outline) -> Plan:
-        routes = self._applied.routes
-        old = await asyncio.to_thread(outline, routes, self._applied.file.path.parent, new.salt)
-        return plan(self._broker, self._links, self._authenticator.stored, self._applied.routes, old, new)
-
-    async def _plan(self, report: loader.CheckResult, new: Outline | None) -> Plan:
-        found = Plan([], [], list(map(str, report.errors))) if new is None else await self._compare(new)
-        return replace(found, warnings=[*map(str, report.warnings), *found.warnings])
+    async def _plan(self, report: loader.CheckResult) -> tuple[Plan, Outline | None]:
+        """Also returns the outline of what is new in the file, unless that cannot be used."""
+        warnings, routes, folder = list(map(str, report.warnings)), self._applied.routes, self._applied.file.path.parent
+        if report.routes is None:
+            return Plan([], warnings, list(map(str, report.errors))), None
+        old, new = await asyncio.to_thread(differences, routes, report.routes, folder, secrets.token_hex(16))
+        found = await plan(self._broker, self._links, self._authenticator.stored, routes, old, new)
+        return replace(found, warnings=warnings + found.warnings), new
 
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
         link_plan = self._links.renames.plan(routes)
+        needs = await asyncio.to_thread(LinkNeeds.of, link_plan)
         try:
             apply_logins = self._authenticator.prepare(routes)
             pending = self._listeners.prepare(routes)
@@ -132,7 +138,7 @@ class Reloader:
                 pending.abandon()
                 self._links.take_on(self._links.plan, self._applied.routes.vhosts)
             else:
-                self._take_on(routes, link_plan)
+                self._take_on(routes, link_plan, needs)
                 apply_logins()
                 self._sessions.sweep()
                 await self._listeners.switch(pending)
@@ -141,9 +147,10 @@ class Reloader:
             self._broker.fail(error)
             return ["internal error; the site stops"]
         self._listeners.dismiss_former()
+        await self._leftovers.follow()
         return errors
 
-    def _take_on(self, routes: Routes, link_plan: LinkPlan) -> None:
+    def _take_on(self, routes: Routes, link_plan: LinkPlan, needs: LinkNeeds) -> None:
         """One step of the loop, so no message meets a mixture of the two files."""
         self._applied.routes = routes
         if routes.limits != self._broker.limits:
@@ -153,7 +160,7 @@ class Reloader:
                 stack.enter_context(admin.replacing_file())
             declare(self._broker, routes)
             self._links.take_on(link_plan, routes.vhosts)
-        self._leftovers.follow(routes)
+        self._leftovers.needs = needs
 
     def _record(self, outcome: Plan) -> None:
         file = self._applied.file

@@ -3,7 +3,7 @@
 import dataclasses
 import hmac
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from datetime import UTC, datetime
 from enum import Enum
 from pathlib import Path
@@ -18,7 +18,7 @@ from broker.model.settings import Binding, Overflow, Rate
 from broker.model.stream_settings import Start, StartAt
 from gateway.links.factory import buffer_of, buffer_vhost
 from gateway.links.plan import LinkPlan, remotes_of
-from gateway.routes.model import Partition, Pattern, Routes, Shovel, ShovelSource, Template
+from gateway.routes.model import Federation, Partition, Pattern, Routes, Shovel, ShovelSource, Template, VhostRoutes
 from gateway.routes.units import duration
 
 # The model's names that differ from the route file's. An empty one is a level that the file does not have.
@@ -39,6 +39,8 @@ _FILE_NAMES: Final = {
     "delivery_rate": "rate.deliver",
 }
 _IMPLIED: Final = frozenset({"name", "keep_all", "protocol", "share"})
+
+_Key = tuple[str, str, str]  # of a part: its kind, vhost and name
 
 
 class Setting(Struct, array_like=True, frozen=True):
@@ -73,7 +75,24 @@ class Outline(Struct, frozen=True):
 
 def outline(routes: Routes, folder: Path, salt: str) -> Outline:
     """Paths are taken from `folder`, so that a copy of the file in another place compares equal."""
-    return Outline(salt, routes.is_open, list(_Outliner(folder, salt).parts(routes)))
+    return Outline(salt, routes.is_open, list(_Outliner(folder, salt, routes).parts()))
+
+
+def differences(old: Routes, new: Routes, folder: Path, salt: str) -> tuple[Outline, Outline]:
+    """The outlines of two files, without those links and queues that are the same in both."""
+    before, after = _Outliner(folder, salt, old), _Outliner(folder, salt, new)
+    lasting = before.link_plan.lasting_remotes(after.link_plan)
+    same: set[_Key] = set()
+    for vhost in old.vhosts.keys() & new.vhosts:
+        was, now = old.vhosts[vhost], new.vhosts[vhost]
+        same |= {("queue", vhost, name) for name, queue in now.queues.items() if queue == was.queues.get(name)}
+        former = _links_of(was)
+        for name, link in _links_of(now).items():
+            remotes = remotes_of(after.link_plan.by_name[name][0])
+            is_equal = link == former.get(name) and link.was is None and former[name].was is None
+            if is_equal and all(remote.name in lasting for remote in remotes):
+                same.add(("link", vhost, name))
+    return Outline(salt, old.is_open, list(before.parts(same))), Outline(salt, new.is_open, list(after.parts(same)))
 
 
 def files_named(routes: Routes) -> Iterator[Path]:
@@ -90,11 +109,17 @@ def files_named(routes: Routes) -> Iterator[Path]:
 
 
 class _Outliner:
-    def __init__(self, folder: Path, salt: str) -> None:
+    def __init__(self, folder: Path, salt: str, routes: Routes) -> None:
         self._folder = Path(os.path.abspath(folder))
         self._salt = salt.encode()
+        self._routes = routes
+        self.link_plan = LinkPlan(routes)
+        self._connections: dict[tuple[str, ...], str] = {}  # digests, by the names of the remotes
 
-    def parts(self, routes: Routes) -> Iterator[Part]:
+    def parts(self, left_out: Container[_Key] = ()) -> Iterator[Part]:
+        """A link that is left out takes its buffer with it."""
+        routes, link_plan = self._routes, self.link_plan
+        buffers: dict[tuple[str, str], None] = {}
         yield Part("site", "", None, {"name": Setting(routes.site)})
         key = Setting(self._digest(routes.encryption), is_secret=True)
         yield Part("store", "", None, dict(self._flatten(routes.store or "memory", "url")) | {"encrypt": key})
@@ -106,23 +131,30 @@ class _Outliner:
             yield Part("listener", f"{listener.protocol.value} on {listener.address}", None, settings)
         yield from (self._part("user", name, None, user) for name, user in routes.users.items())
         yield from (self._part("remote", name, None, remote) for name, remote in routes.remotes.items())
-        link_plan = LinkPlan(routes)
         for vhost, declared in routes.vhosts.items():
             yield Part("vhost", vhost)
             yield from (self._part("exchange", name, vhost, each) for name, each in declared.exchanges.items())
-            yield from (self._part("queue", name, vhost, each) for name, each in declared.queues.items())
+            for name, queue in declared.queues.items():
+                if ("queue", vhost, name) not in left_out:
+                    yield self._part("queue", name, vhost, queue)
             yield from (self._part("stream", name, vhost, each) for name, each in declared.streams.items())
             yield from (Part("binding", _describe(binding), vhost) for binding in declared.bindings)
-            for name, link in {**declared.shovels, **declared.federation}.items():
+            for name, link in _links_of(declared).items():
+                if ("link", vhost, name) in left_out:
+                    continue
                 part = self._part("link", name, vhost, link)
                 del part.settings["vhost"]
                 part = self._with_source(part, link.source) if isinstance(link, Shovel) else part
-                connections = tuple(link_plan.connection(each.name) for each in remotes_of(link_plan.by_name[name][0]))
-                yield structs.replace(part, connection=self._digest(connections))
-        buffers = {
-            (buffer, buffer_vhost(shovel)): None for shovel in link_plan.shovels if (buffer := buffer_of(shovel))
-        }
+                flows = link_plan.by_name[name]
+                yield structs.replace(part, connection=self._connection(flows[0]))
+                buffers |= {(buffer, buffer_vhost(flow)): None for flow in flows if (buffer := buffer_of(flow))}
         yield from (Part("buffer", name, vhost) for name, vhost in buffers)
+
+    def _connection(self, shovel: Shovel) -> str:
+        names = tuple(remote.name for remote in remotes_of(shovel))
+        if names not in self._connections:
+            self._connections[names] = self._digest(tuple(map(self.link_plan.connection, names)))
+        return self._connections[names]
 
     def _with_source(self, part: Part, source: ShovelSource) -> Part:
         if source.remote is None:
@@ -217,6 +249,10 @@ class _Outliner:
             return sorted((key, self._whole(item)) for key, item in value.items())
         members = [self._whole(member) for _, member, _, _ in _members(value)]
         return members or (repr(value) if isinstance(value, bytes | float) else self._text(value))
+
+
+def _links_of(vhost: VhostRoutes) -> dict[str, Shovel | Federation]:
+    return {**vhost.shovels, **vhost.federation}
 
 
 def _start_text(start: Start) -> str:

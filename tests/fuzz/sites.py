@@ -148,7 +148,7 @@ async def _talk(links, steps):
 
 async def _show_status(site):
     shown = web.for_admin(site)
-    json.encode([shown.health.judge().problems, site.links.statuses(), site.links.sites()], enc_hook=repr)
+    json.encode([(await shown.health.judge()).problems, list(site.links.statuses()), site.links.sites()], enc_hook=repr)
     await scrape(site.broker, shown.health, shown.queue_counts, None)
 
 

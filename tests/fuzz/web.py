@@ -185,7 +185,10 @@ TARGETS = {name: Target(partial(_Web.visit, _Web()), seeds) for name, seeds in _
 def for_admin(site):
     """It has no reloader, since a reload would open real ports."""
     broker, links, authenticator = site.broker, site.links, site.authenticator
-    applied, leftovers = AppliedRoutes(site.routes, RouteFileStatus(Path("routes.yaml"), 0)), Leftovers(broker)
+    applied, leftovers = (
+        AppliedRoutes(site.routes, RouteFileStatus(Path("routes.yaml"), 0)),
+        Leftovers(broker, links.plan),
+    )
     health = Health(broker, site.store, site.connections, links, applied, leftovers)
     sessions, sampler = DashboardSessions(broker, authenticator.review), Sampler(broker, links, applied)
     return Site(

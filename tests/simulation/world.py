@@ -216,11 +216,11 @@ class World:
             for queue in site.vhost.queues.values():
                 is_served = queue.name in site.workers or queue.name.startswith("crossdock.") or ".buffer" in queue.name
                 if queue.unsettled or (queue.backlog.count and is_served):
-                    return f"{queue.name} at {site.name} does not drain: {site.links.statuses()}"
+                    return f"{queue.name} at {site.name} does not drain: {[*site.links.statuses()]}"
             if site.owes:
-                return f"a refill from {site.name} does not end: {site.links.statuses()}"
+                return f"a refill from {site.name} does not end: {[*site.links.statuses()]}"
             if any(depth.waiting or depth.unsettled for _, depth in views.stream_backlogs(site.broker)):
-                return f"a stream at {site.name} is not read to its end: {site.links.statuses()}"
+                return f"a stream at {site.name} is not read to its end: {[*site.links.statuses()]}"
             for status in site.links.statuses():
                 if status.state is not State.RUNNING:
                     return f"at {site.name}, {status}"

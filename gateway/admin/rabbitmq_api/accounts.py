@@ -49,12 +49,12 @@ def unsupported_in(form: VhostForm) -> list[str]:
 
 @endpoints.on("GET vhosts")
 async def list_vhosts(call: Call) -> Response:
-    return call.many(call.vhost_names(), lambda name: _vhost(call, name), lambda name: (name,))
+    return await call.rendered([await _vhost(call, name) for name in call.vhost_names()])
 
 
 @endpoints.on("GET vhosts/{vhost}")
 async def show_vhost(call: Call) -> Response:
-    return call.one(_vhost(call, call.vhost))
+    return call.one(await _vhost(call, call.vhost))
 
 
 @endpoints.on("PUT vhosts/{vhost}")
@@ -81,8 +81,8 @@ async def delete_vhost(call: Call) -> Response:
     return await call.done()
 
 
-def _vhost(call: Call, name: str) -> Json:
-    site, totals = call.site, call.scope.totals(name)
+async def _vhost(call: Call, name: str) -> Json:
+    site, totals = call.site, await call.scope.totals(name)
     return shapes.vhost_definition(site, name) | {
         "default_queue_type": CLASSIC,
         "tracing": False,
@@ -115,13 +115,13 @@ async def who_am_i(call: Call) -> Response:
 
 @endpoints.on("GET users")
 async def list_users(call: Call) -> Response:
-    return call.many(call.user_names(), lambda name: _user(call, name), lambda name: (name,))
+    return await call.many(call.user_names(), lambda name: _user(call, name), lambda name: (name,))
 
 
 @endpoints.on("GET users/without-permissions")
 async def list_users_without_permissions(call: Call) -> Response:
     permitted = {each["user"] for each in permissions_of(call)}
-    return call.rendered(_user(call, name) for name in call.user_names() if name not in permitted)
+    return await call.rendered(_user(call, name) for name in call.user_names() if name not in permitted)
 
 
 @endpoints.on("GET users/{user}")
@@ -166,7 +166,7 @@ def _user(call: Call, name: str) -> Json:
 
 @endpoints.on("GET permissions", "GET users/{user}/permissions", "GET vhosts/{vhost}/permissions")
 async def list_permissions(call: Call) -> Response:
-    return call.rendered(permissions_of(call), "user")
+    return await call.rendered(permissions_of(call), "user")
 
 
 @endpoints.on("GET permissions/{vhost}/{user}")
@@ -188,14 +188,14 @@ async def delete_permission(call: Call) -> Response:
 
 @endpoints.on("GET topic-permissions", "GET users/{user}/topic-permissions", "GET vhosts/{vhost}/topic-permissions")
 async def list_topic_permissions(call: Call) -> Response:
-    return call.rendered(_topic_permissions(call), "user")
+    return await call.rendered(_topic_permissions(call), "user")
 
 
 @endpoints.on("GET topic-permissions/{vhost}/{user}")
 async def show_topic_permissions(call: Call) -> Response:
     if not (found := _topic_permissions(call)):
         raise _no_permission(call)
-    return call.rendered(found, "exchange")
+    return await call.rendered(found, "exchange")
 
 
 @endpoints.on("PUT topic-permissions/{vhost}/{user}")

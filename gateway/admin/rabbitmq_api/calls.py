@@ -1,15 +1,17 @@
 """One request to the API with its ways to answer, and the table that finds its handler."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from fastapi import Request, Response
-from msgspec import Struct, structs
+from fastapi.responses import StreamingResponse
+from msgspec import Struct, json, structs
 
 from adapters.http.errors import Failure, decode_json, invalid, json_response, shown
 from broker.api import AdminSession
 from broker.inspect.scope import Scope
+from broker.inspect.turns import VIEWED, gathered, in_turns, sorted_in_turns
 from broker.model.errors import Inequivalent, Refused
 from broker.model.identity import Identity
 from broker.model.regex_permissions import matcher
@@ -122,7 +124,7 @@ class Call:
         """Answers with the `columns` of one item."""
         return json_response(_picked(item, _columns(self.request)))
 
-    def many(
+    async def many(
         self,
         items: Iterable[T],
         render: Callable[[T], Json],
@@ -131,19 +133,26 @@ class Call:
     ) -> Response:
         """Answers with a list that is filtered, sorted and paged. Only what is sent is rendered, so a page is cheap.
 
-        `items` are in their usual order. The filter looks at `names`, and `keys` sort without rendering.
+        `items` are in their usual order. The filter looks at `names`, and `keys` sort without rendering. A long list
+        is worked on in turns, and sent as the client reads it.
         """
         query, columns, chosen = self.request.query_params, _columns(self.request), list(items)
         total = len(chosen)
         if query.get("name"):
             is_wanted = _filter(query["name"], self.flag("use_regex"))
-            chosen = [item for item in chosen if any(map(is_wanted, names(item)))]
+            chosen = await gathered((item if any(map(is_wanted, names(item))) else None for item in chosen), VIEWED)
         if sort := query.get("sort"):
-            chosen.sort(key=(keys or {}).get(sort) or (lambda item: _rank(render(item), sort)))
+            ranks = await gathered(
+                map((keys or {}).get(sort) or (lambda item: _rank(render(item), sort)), chosen), VIEWED
+            )
+            chosen = [chosen[place] for place in await sorted_in_turns(range(len(chosen)), ranks.__getitem__)]
         if self.flag("sort_reverse"):
             chosen.reverse()
         if "page" not in query:
-            return json_response([_picked(render(item), columns) for item in chosen])
+            rendered = (_picked(render(item), columns) for item in chosen)
+            if len(chosen) <= MAX_PAGE_SIZE:
+                return json_response(list(rendered))
+            return StreamingResponse(_json_list(rendered), media_type="application/json")
         page, size = _whole(query["page"]), _whole(query.get("page_size", str(_PAGE_SIZE)))
         if page < 1 or not 1 <= size <= MAX_PAGE_SIZE:
             reason = f"`page` counts from 1, and `page_size` is from 1 to {MAX_PAGE_SIZE}"
@@ -156,8 +165,8 @@ class Call:
         counts = {"total_count": total, "filtered_count": len(chosen), "item_count": len(sent)}
         return json_response({**counts, "page": page, "page_size": size, "page_count": pages, "items": sent})
 
-    def rendered(self, items: Iterable[Json], name: str = "name") -> Response:
-        return self.many(items, lambda item: item, lambda item: (item[name],))
+    async def rendered(self, items: Iterable[Json], name: str = "name") -> Response:
+        return await self.many(items, lambda item: item, lambda item: (item[name],))
 
 
 Handler = Callable[[Call], Awaitable[Response]]
@@ -199,6 +208,15 @@ class Endpoints(list[Endpoint]):
             return handler
 
         return add
+
+
+async def _json_list(items: Iterable[Json]) -> AsyncIterator[bytes]:
+    """Of at least one item."""
+    before = b"["
+    async for some in in_turns(items, VIEWED):
+        yield before + json.encode(some)[1:-1]
+        before = b","
+    yield b"]\n"
 
 
 def _whole(text: str) -> int:

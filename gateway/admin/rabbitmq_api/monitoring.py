@@ -44,7 +44,7 @@ def versions() -> Json:
 @endpoints.on("GET overview")
 async def overview(call: Call) -> Response:
     site = call.site
-    totals, node = call.scope.totals(), shapes.node_name(site)
+    totals, node = await call.scope.totals(), shapes.node_name(site)
     streams = sum(call.scope.has_queue(view.vhost, view.name) for view in views.streams_as_queues(site.broker))
     listeners = [
         {
@@ -84,7 +84,7 @@ async def cluster_name(call: Call) -> Response:
 
 @endpoints.on("GET nodes")
 async def list_nodes(call: Call) -> Response:
-    return call.rendered([_node(call.site)])
+    return await call.rendered([_node(call.site)])
 
 
 @endpoints.on("GET nodes/{name}")
@@ -101,7 +101,7 @@ async def show_node(call: Call) -> Response:
 async def list_policies(call: Call) -> Response:
     """There can be none, and tools that take stock of a broker ask."""
     call.vhost_names()
-    return call.rendered([])
+    return await call.rendered([])
 
 
 @endpoints.on(
@@ -146,7 +146,7 @@ async def check_service(call: Call) -> Response:
 @endpoints.on("GET health/checks/ready-to-serve-clients", "GET health/checks/below-node-connection-limit")
 async def check_room(call: Call) -> Response:
     most = call.site.broker.limits.connections
-    is_full = most is not None and views.totals(call.site.broker).connections >= most
+    is_full = most is not None and views.connection_count(call.site.broker) >= most
     return _verdict(_failure(call.site) or (f"the site has reached its limit of {most} connections" if is_full else ""))
 
 
@@ -208,7 +208,7 @@ def _verdict(problem: str, **details: object) -> Response:
 
 @endpoints.on("GET connections", "GET vhosts/{vhost}/connections", "GET connections/username/{user}")
 async def list_connections(call: Call) -> Response:
-    return call.many(
+    return await call.many(
         sorted(_connections(call), key=attrgetter("vhost", "name")),
         lambda view: shapes.connection(call.site, view),
         attrgetter("name", "client", "user"),
@@ -247,7 +247,7 @@ async def list_consumers(call: Call) -> Response:
     listed = [*views.consumers(call.site.broker, vhost), *views.stream_readers(call.site.broker, vhost)]
     listed = [view for view in listed if call.scope.has_queue(view.vhost, view.queue)]
     listed.sort(key=attrgetter("vhost", "queue", "tag"))
-    return call.many(listed, shapes.consumer, attrgetter("queue", "tag"))
+    return await call.many(listed, shapes.consumer, attrgetter("queue", "tag"))
 
 
 def _connections(call: Call) -> list[ConnectionView]:

@@ -1,9 +1,10 @@
 """Exchanges, queues and bindings, with the binding that the default exchange has to each queue."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import Final
+from typing import Final, TypeVar
 from urllib.parse import quote
 
 from fastapi import Response
@@ -12,6 +13,7 @@ from adapters.http.errors import shown
 from adapters.transport.text import bytes_text
 from broker.api import Broker
 from broker.inspect import views
+from broker.inspect.turns import READ, VIEWED, gathered, sorted_in_turns
 from broker.inspect.views import BindingView, ExchangeView, QueueView
 from broker.model.identity import Right
 from broker.model.settings import Binding
@@ -19,12 +21,13 @@ from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.calls import Call, Endpoints, describe, not_found, owned_by_file
 from gateway.admin.rabbitmq_api.changes import BindingForm, Changes, ExchangeForm, QueueForm, apply_one
 
+T = TypeVar("T")
+
 DEFAULT_EXCHANGE: Final = "amq.default"
 
 endpoints: Final = Endpoints()
 _in_order: Final = attrgetter("vhost", "name")
 _QUEUE_KEYS: Final[dict[str, Callable[[QueueView], object]]] = {
-    "name": attrgetter("name"),
     "vhost": attrgetter("vhost"),
     "type": attrgetter("settings.kind"),
     "consumers": attrgetter("consumers"),
@@ -63,7 +66,7 @@ def _queue_in(call: Call, right: Right | None = None) -> QueueView:
 async def list_exchanges(call: Call) -> Response:
     listed = (view for vhost in call.vhost_names() for view in views.exchanges(call.site.broker, vhost))
     seen = (view for view in listed if call.scope.has_exchange(view.vhost, view.name))
-    return call.many(sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
+    return await call.many(sorted(seen, key=_in_order), shapes.exchange, lambda view: (view.name,))
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}")
@@ -88,11 +91,16 @@ async def delete_exchange(call: Call) -> Response:
 
 @endpoints.on("GET queues", "GET queues/detailed", "GET queues/{vhost}")
 async def list_queues(call: Call) -> Response:
-    site, listed = call.site, list[QueueView]()
+    site, broker, listed = call.site, call.site.broker, list[views.Listed]()
     for vhost in call.vhost_names():
-        found = chain(views.queues(site.broker, vhost), views.streams_as_queues(site.broker, vhost))
-        listed += sorted((view for view in found if call.scope.has_queue(vhost, view.name)), key=attrgetter("name"))
-    return call.many(listed, lambda view: shapes.queue(site, view), lambda view: (view.name,), _QUEUE_KEYS)
+        seen = (each if call.scope.has_queue(vhost, each.name) else None for each in views.listed(broker, vhost))
+        listed += await sorted_in_turns(await gathered(seen, _turn_size(call)), attrgetter("name"))
+
+    def of_view(read: Callable[[QueueView], T]) -> Callable[[views.Listed], T]:
+        return lambda each: read(views.view_of(broker, each))
+
+    keys = {name: of_view(read) for name, read in _QUEUE_KEYS.items()} | {"name": attrgetter("name")}
+    return await call.many(listed, of_view(partial(shapes.queue, site)), lambda each: (each.name,), keys)
 
 
 @endpoints.on("GET queues/{vhost}/{name}")
@@ -127,30 +135,30 @@ async def purge_queue(call: Call) -> Response:
 async def list_bindings(call: Call) -> Response:
     broker, listed = call.site.broker, list[BindingView]()
     for name in call.vhost_names():
-        implicit = [] if call.flag("declared_only") else _implicit(broker, name)
-        listed += chain(implicit, views.bindings(broker, name))
-    return _listed(call, listed)
+        implicit = () if call.flag("declared_only") else _implicit(broker, name)
+        listed += await gathered(chain(implicit, views.bindings(broker, name)), READ)
+    return await _listed(call, listed)
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/source")
 async def list_from_exchange(call: Call) -> Response:
     broker, vhost, source = call.site.broker, call.vhost, _exchange_in(call).name
-    return _listed(call, views.bindings(broker, vhost, source) if source else _implicit(broker, vhost))
+    return await _listed(call, views.bindings(broker, vhost, source) if source else _implicit(broker, vhost))
 
 
 @endpoints.on("GET exchanges/{vhost}/{name}/bindings/destination")
 async def list_to_exchange(call: Call) -> Response:
-    return _listed(call, _to(call, _exchange_in(call).name, True))
+    return await _listed(call, _to(call, _exchange_in(call).name, True))
 
 
 @endpoints.on("GET queues/{vhost}/{name}/bindings")
 async def list_to_queue(call: Call) -> Response:
-    return _listed(call, _to(call, _queue_in(call).name, False))
+    return await _listed(call, _to(call, _queue_in(call).name, False))
 
 
 @endpoints.on(f"GET {_BETWEEN}")
 async def list_between(call: Call) -> Response:
-    return _listed(call, _between(call))
+    return await _listed(call, _between(call))
 
 
 @endpoints.on(f"POST {_BETWEEN}")
@@ -179,21 +187,24 @@ async def unbind(call: Call) -> Response:
     return await call.done()
 
 
-def _listed(call: Call, listed: Iterable[BindingView]) -> Response:
-    seen = (view for view in listed if call.scope.has_binding(view.vhost, view.binding))
-    ordered = sorted(
-        seen, key=lambda view: (view.vhost, view.binding.source, view.binding.destination, view.binding.key)
-    )
-    return call.many(
+async def _listed(call: Call, listed: Iterable[BindingView]) -> Response:
+    seen = (view if call.scope.has_binding(view.vhost, view.binding) else None for view in listed)
+    order = attrgetter("vhost", "binding.source", "binding.destination", "binding.key")
+    ordered = await sorted_in_turns(await gathered(seen, _turn_size(call)), order)
+    return await call.many(
         ordered,
         lambda view: shapes.binding(call.site, view),
         lambda view: (view.binding.source, view.binding.destination, bytes_text(view.binding.key)),
     )
 
 
-def _implicit(broker: Broker, vhost: str) -> list[BindingView]:
-    names = chain(views.queue_names(broker, vhost), (view.name for view in views.streams_as_queues(broker, vhost)))
-    return [_by_name(vhost, name) for name in names]
+def _turn_size(call: Call) -> int:
+    """For a limited admin, each thing costs a check of its rights."""
+    return READ if call.scope.is_site_wide else VIEWED
+
+
+def _implicit(broker: Broker, vhost: str) -> Iterator[BindingView]:
+    return (_by_name(vhost, each.name) for each in views.listed(broker, vhost))
 
 
 def _by_name(vhost: str, queue: str) -> BindingView:

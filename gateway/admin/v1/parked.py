@@ -221,7 +221,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
 
     @router.get("/v1/parked", summary="The parking and dead-letter queues")
     async def queues(scope: Annotated[Scope, monitor]) -> Response:
-        return json_response(_holdings(site, scope))
+        return json_response(await _holdings(site, scope))
 
     @router.get(
         "/v1/parked/messages",
@@ -230,7 +230,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def messages(request: Request, scope: Annotated[Scope, monitor]) -> Response:
         options = QueryOptions(request, ("queue", "vhost", "offset", "limit", "older_than", *_TEXT_FILTERS))
-        queue = _find(site, scope, options.text("vhost"), options.text("queue"))
+        queue = await _find(site, scope, options.text("vhost"), options.text("queue"))
         wanted = Filter(older_than=options.seconds("older_than", 0, 0, 1e9) or None)
         wanted = replace(wanted, **{name: options.text(name) or None for name in _TEXT_FILTERS})
         offset, limit = options.number("offset", 0, 0, _LARGEST), options.number("limit", 100, 1, _MOST_LISTED)
@@ -244,7 +244,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def message(serial: str, request: Request, scope: Annotated[Scope, admin]) -> Response:
         options = QueryOptions(request, ("queue", "vhost"))
-        queue = _enter(site, scope, options.text("vhost"), options.text("queue"))
+        queue = await _enter(site, scope, options.text("vhost"), options.text("queue"))
         entry = await queue.find(whole_number(serial, "the serial", 0, _LARGEST))
         if entry is None:
             raise Failure(404, "not_found", f"no message {serial} waits in {queue.place}")
@@ -259,9 +259,9 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def replay(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, ReplayChoice)
-        queue = _enter(site, scope, choice.vhost, choice.queue)
+        queue = await _enter(site, scope, choice.vhost, choice.queue)
         if choice.to_queue is not None:
-            _find(site, scope, choice.vhost, choice.to_queue, Right.WRITE)
+            await _find(site, scope, choice.vhost, choice.to_queue, Right.WRITE)
         if choice.change is not None:
             scope.check_all_of(choice.vhost or "/")  # a new key or header could lead anywhere
             choice.change.check(site.broker.limits.message_size)
@@ -273,23 +273,25 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     @router.post("/v1/parked/drop", summary="Delete messages for good", description=_CHOOSING, openapi_extra=_CHOICE)
     async def drop(request: Request, scope: Annotated[Scope, admin]) -> Response:
         choice = await _read(site, request, Choice)
-        queue = _enter(site, scope, choice.vhost, choice.queue)
+        queue = await _enter(site, scope, choice.vhost, choice.queue)
         return _answer(await queue.drop(choice.selection(site.broker, queue)), choice, queue, "dropped", scope.who)
 
     return router
 
 
-def _holdings(site: Site, scope: Scope) -> list[Holding]:
-    return [each for each in holding_queues(site.broker) if scope.has_queue(each.vhost, each.queue)]
+async def _holdings(site: Site, scope: Scope) -> list[Holding]:
+    return [each for each in await holding_queues(site.broker) if scope.has_queue(each.vhost, each.queue)]
 
 
-def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> Parking:
+async def _enter(site: Site, scope: Scope, vhost_name: str | None, name: str | None) -> Parking:
     """To see or move messages, even an admin of the whole site must be one of the vhost's users."""
     scope.who.check_vhost(vhost_name or "/")
-    return _find(site, scope, vhost_name, name)
+    return await _find(site, scope, vhost_name, name)
 
 
-def _find(site: Site, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ) -> Parking:
+async def _find(
+    site: Site, scope: Scope, vhost_name: str | None, name: str | None, right: Right = Right.READ
+) -> Parking:
     vhost_name = vhost_name or "/"
     scope.check_vhost(vhost_name)
     if not name:
@@ -300,7 +302,7 @@ def _find(site: Site, scope: Scope, vhost_name: str | None, name: str | None, ri
     if views.stream(site.broker, vhost_name, name):
         raise Failure(404, "not_found", f"{shown(name)} is a stream, not a queue")
     if views.queue(site.broker, vhost_name, name) is None:
-        known = [holding.queue for holding in _holdings(site, scope) if holding.vhost == vhost_name]
+        known = [holding.queue for holding in await _holdings(site, scope) if holding.vhost == vhost_name]
         raise Failure(404, "not_found", f"no queue {shown(name)} in vhost {vhost_name!r}{did_you_mean(name, known)}")
     return site.broker.admin(vhost_name).parking(name, scope.who.user)
 

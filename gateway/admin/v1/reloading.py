@@ -56,7 +56,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     async def route_file() -> RouteFileState:
         file, warnings = site.applied.file, list(map(str, site.routes.warnings))
         applied_at = datetime.fromtimestamp(file.applied_at, UTC)
-        leftovers = site.leftovers.find()
+        leftovers = await site.leftovers.find()
         return RouteFileState(str(file.path.absolute()), applied_at, list(file.errors), warnings, leftovers)
 
     @router.post("/v1/reload", summary="Apply the route file, or answer 422 with `errors`", dependencies=admins)
@@ -91,7 +91,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
         # Deleting a queue can free the exchange that it was bound to.
         while doomed := [
             each
-            for each in leftovers.find()
+            for each in filter(None, map(leftovers.as_it_is, await leftovers.find()))
             if not each.in_use and each.messages <= agreed.get((each.vhost, each.kind, each.name), -1)
         ]:
             leftovers.delete(doomed)
@@ -101,6 +101,6 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
             what = f"{each.kind} {each.name!r} in vhost {each.vhost!r}"
             log.warning("%s pruned %s; messages in it: %d", by, what, each.messages, extra={"user": who.user})
         await site.broker.stored()
-        return Pruned(deleted, leftovers.find())
+        return Pruned(deleted, await leftovers.find())
 
     return router

@@ -4,6 +4,7 @@ import asyncio
 import fnmatch
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -12,6 +13,7 @@ from msgspec import Struct, to_builtins
 from adapters.http.errors import Failure, json_response, shown
 from broker.api import Broker
 from broker.inspect.scope import Scope
+from broker.inspect.turns import VIEWED, gathered
 from broker.model.identity import Identity
 from gateway.admin.auth import AdminAuth
 from gateway.admin.docs import body_like
@@ -41,7 +43,8 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
 
     @router.get("/v1/links", summary="The state of each link in the route file")
     async def list_links(scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> list[LinkStatus]:
-        return [each for each in links.statuses() if scope.has_all_of(links.by_name[each.name][0].shovel.vhost)]
+        seen = {name for name, flows in links.by_name.items() if scope.has_all_of(flows[0].shovel.vhost)}
+        return [each for each in await gathered(links.statuses(), VIEWED) if each.name in seen]
 
     @router.get("/v1/sites", summary="Every site that has linked in", dependencies=monitor)
     async def list_sites() -> list[SiteStatus]:
@@ -53,13 +56,14 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
 
     @router.get("/v1/status", summary="What is wrong, and all else of note")
     async def status(scope: Annotated[Scope, Depends(auth.monitor_scope)]) -> Response:
-        report, known = health.judge(), health.acknowledgements.by_id
-        content = to_builtins(report.seen, enc_hook=str)
-        content["links"] = list(map(_with_from, content["links"]))
-        problems = [problem.described() for problem in report.problems]
+        report = await health.judge()
+        known = health.acknowledgements.by_id
         acknowledged = [p.described() | {"by": known[p.id].user, "at": known[p.id].at} for p in report.acknowledged]
+        problems = await gathered(map(Problem.described, report.problems), VIEWED)
+        content = to_builtins(replace(report.seen, links=[]), enc_hook=str)
+        content["links"] = await gathered((_with_from(to_builtins(link)) for link in report.seen.links), VIEWED)
         first = {"site": report.seen.site, "healthy": report.is_healthy, "problems": problems}
-        return json_response(_within(broker, scope, first | {"acknowledged": acknowledged} | content))
+        return json_response(await _within(broker, scope, first | {"acknowledged": acknowledged} | content))
 
     @router.post(
         "/v1/problems/acknowledge",
@@ -69,7 +73,7 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
     )
     async def acknowledge(request: Request, who: Annotated[Identity, Depends(auth.admin)]) -> Response:
         asked = await site.request_limits.read(request, _Acknowledging, _MOST_BYTES)
-        report = health.judge()
+        report = await health.judge()
         chosen = _chosen(asked.ids, report.acknowledged if asked.undo else report.problems + report.acknowledged)
         action = "counts again" if asked.undo else "is acknowledged"
         for problem in chosen:
@@ -116,7 +120,7 @@ async def _set_paused(site: Site, name: str, on: bool, scope: Scope) -> Response
         scope.check_site()
         raise Failure(404, "not_found", f"this site has no link {shown(name)}{did_you_mean(name, site.links.by_name)}")
     site.links.set_paused(name, on)
-    view, action = link_view(site.broker, site.links, name), "paused" if on else "resumed"
+    view, action = link_view(site.broker, site.links, name, site.links.by_name[name]), "paused" if on else "resumed"
     fields = {"link": name, "event": f"link_{action}", "user": who.user}
     log.info("link %s was %s%s", name, action, f" by the user {who.user!r}" if who.user else "", extra=fields)
     return json_response(_with_from(to_builtins(view)) | {"stored": await _stored(site)})
@@ -146,11 +150,10 @@ def _with_from(link: dict[str, Any]) -> dict[str, Any]:
     return {name.rstrip("_"): value for name, value in link.items()}
 
 
-def _within(broker: Broker, scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
+async def _within(broker: Broker, scope: Scope, status: dict[str, Any]) -> dict[str, Any]:
     """A site's status, cut down to what a limited admin may see."""
     if scope.is_site_wide:
         return status
-    status = to_builtins(status, enc_hook=str)
     links = [link for link in status["links"] if scope.has_all_of(link["vhost"])]
     # A field that is not named below is emptied, so that a new one shows nothing by mistake.
     emptied = {name: type(value)() if isinstance(value, list | dict) else None for name, value in status.items()}
@@ -162,7 +165,7 @@ def _within(broker: Broker, scope: Scope, status: dict[str, Any]) -> dict[str, A
         "streams": [each for each in status["streams"] if scope.has_queue(each["vhost"], each["name"])],
         "dead_letters": [each for each in status["dead_letters"] if scope.has_queue(each["vhost"], each["queue"])],
         "route_file": status["route_file"] | {"errors": []},
-        "totals": site_totals(broker, scope.totals()),
+        "totals": site_totals(broker, await scope.totals()),
     }
 
 

@@ -2,26 +2,29 @@
 
 import resource
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from adapters.kinds import kind_of
 from adapters.link.descriptor import Routing
 from broker.api import Broker
 from broker.inspect import views
-from broker.inspect.queue_scans import DEAD_LETTER, Holding, holding_queues
+from broker.inspect.queue_scans import DEAD_LETTER, Holding
+from broker.inspect.turns import VIEWED, WORKED, gathered
 from broker.model.names import PARKED_SUFFIX
 from broker.model.stream_settings import ReaderInfo
 from broker.store import Store
 from gateway.links.manager import Links
+from gateway.links.runner import Link
 from gateway.links.status import LinkStatus, SiteStatus, merged
 from gateway.listeners.sockets import certificate_expiry, describe
 from gateway.routes.model import AppliedRoutes, Direction, RouteFileStatus, Routes, ShovelDestination, ShovelSource
+
+_STATUS_FIELDS: Final = [field.name for field in fields(LinkStatus)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +60,8 @@ class LinkView(LinkStatus):
     to: EndView
 
 
-def link_view(broker: Broker, links: Links, name: str) -> LinkView:
-    """Raises KeyError."""
-    runners, now = links.by_name[name], broker.clock.now()
+def link_view(broker: Broker, links: Links, name: str, runners: list[Link]) -> LinkView:
+    now = broker.clock.now()
     status, shovel = merged(name, [each.status() for each in runners]), runners[0].shovel
     outbound = [each.shovel for each in runners if each.shovel.source.remote is None]
     asked_for = [
@@ -78,7 +80,7 @@ def link_view(broker: Broker, links: Links, name: str) -> LinkView:
     counters = runners[0].link_state.counters
     unheard = counters.still_unheard()
     return LinkView(
-        **{field.name: getattr(status, field.name) for field in fields(status)},
+        **{field: getattr(status, field) for field in _STATUS_FIELDS},
         rate=round(sum(each.meter.per_second(now) for each in runners), 2),
         failing_seconds=round(max(failing), 3) if failing else None,
         source_dropped=status.dropped - sum(each.link_state.counters.dropped for each in runners),
@@ -202,21 +204,24 @@ class DedupView(NamedTuple):
     is_cut_short: bool
 
 
-def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes) -> Overview:
+async def overview(broker: Broker, store: Store, links: Links, applied: AppliedRoutes, held: list[Holding]) -> Overview:
+    link_views = await gathered((link_view(broker, links, *link) for link in links.by_name.items()), WORKED)
+    totals = await views.totals(broker)
+    dead_letters = await gathered((each if _awaits_operator(broker, each) else None for each in held), VIEWED)
     status = store.status()
     return Overview(
         site=broker.site,
         version=_version(),
         uptime_seconds=(broker.clock.now() - broker.started_at) / 1000,
-        links=[link_view(broker, links, name) for name in links.by_name],
+        links=link_views,
         sites=links.sites(),
         flow=_capacity(broker, store),
         store=asdict(status) | {"replicated": status.is_replicated, "role": "active"},
-        totals=site_totals(broker, views.totals(broker)),
+        totals=site_totals(broker, totals),
         drops=dict(broker.drops.by_cause.most_common()),
         route_file=applied.file,
         streams=_streams(broker),
-        dead_letters=_dead_letters(broker),
+        dead_letters=dead_letters,
         certificates=_certificates(applied.routes),
     )
 
@@ -228,13 +233,17 @@ def site_totals(broker: Broker, counted: views.Totals) -> SiteTotals:
     )
 
 
-def dedup_windows(broker: Broker, seen: Overview) -> Iterator[DedupView]:
-    for link in seen.links:
-        if link.dedup_window_seconds is not None:
-            held = link.dedup_held_seconds or 0
-            yield DedupView("link", link.vhost, link.name, held, link.dedup_window_seconds, link.dedup_is_cut_short)
-    for kind, vhost, name, ids in views.dedup_windows(broker):
-        yield DedupView(kind, vhost, name, ids.held_ms() / 1000, ids.settings.window_ms / 1000, ids.is_cut_short)
+async def dedup_windows(broker: Broker, seen: Overview) -> list[DedupView]:
+    of_links = [
+        DedupView("link", link.vhost, link.name, link.dedup_held_seconds or 0, window, link.dedup_is_cut_short)
+        for link in seen.links
+        if (window := link.dedup_window_seconds) is not None
+    ]
+    others = (
+        DedupView(kind, vhost, name, ids.held_ms() / 1000, ids.settings.window_ms / 1000, ids.is_cut_short)
+        for kind, vhost, name, ids in await views.dedup_windows(broker)
+    )
+    return of_links + await gathered(others, VIEWED)
 
 
 def _capacity(broker: Broker, store: Store) -> Capacity:
@@ -260,15 +269,12 @@ def _streams(broker: Broker) -> list[StreamView]:
     ]
 
 
-def _dead_letters(broker: Broker) -> list[Holding]:
-    """A queue with a consumer is being seen to, and one whose messages move on by themselves is a step of a retry."""
-    return [
-        held
-        for held in holding_queues(broker)
-        if held.kind == DEAD_LETTER and held.messages and not held.consumers
-        if (queue := views.queue(broker, held.vhost, held.queue))
-        if queue.settings.ttl_ms is None or queue.settings.dead_letter_exchange is None
-    ]
+def _awaits_operator(broker: Broker, held: Holding) -> bool:
+    """Of dead letters. A queue with a consumer is being seen to, and one that passes them on is a step of a retry."""
+    if held.kind != DEAD_LETTER or not held.messages or held.consumers:
+        return False
+    queue = views.queue(broker, held.vhost, held.queue)
+    return queue is not None and (queue.settings.ttl_ms is None or queue.settings.dead_letter_exchange is None)
 
 
 def _certificates(routes: Routes) -> list[Certificate]:

@@ -214,5 +214,5 @@ class Losses:
             yield Problem(severity, "dropped", subject, text, advice, messages=loss.count, dismiss=dismiss)
 
     def _dismiss(self, cause: str) -> None:
-        del self._by_cause[cause]
+        self._by_cause.pop(cause, None)
         self._broker.remember(_LOSS, cause.encode(), lambda: None)

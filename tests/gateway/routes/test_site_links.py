@@ -1,5 +1,7 @@
 """The keys for links between sites: `priority`, `keep_delivered` and `linger`."""
 
+import asyncio
+
 import pytest
 
 from broker.model.settings import KeepDelivered
@@ -132,7 +134,7 @@ CHANGES = [
 @pytest.mark.parametrize(("old", "new", "shown", "restarted"), CHANGES)
 def test_a_change_restarts_only_what_it_concerns(folder, old, new, shown, restarted):
     before, after = (LinkPlan(folder.load(text)) for text in (LINKED % 1, (LINKED % 1).replace(old, new)))
-    assert {"s", "f"} - before.lasting_links(after) == restarted
+    assert {"s", "f"} - asyncio.run(before.lasting_links(after)) == restarted
     assert before.lasting_remotes(after) == (set() if "linger" in new else {"b"})
 
 
