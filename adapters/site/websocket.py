@@ -1,114 +1,103 @@
-"""The WebSockets under a site connection: aiohttp's when this site dials, the HTTP listener's when it is dialled."""
+"""The WebSocket under a connection that this site dials.
+
+It is that of `websockets`, which takes a tenth of the memory of a whole HTTP client.
+"""
 
 import asyncio
+import re
+import socket
 from contextlib import suppress
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from aiohappyeyeballs import start_connection
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, InvalidURI, WebSocketException
 
 from adapters.link.contract import LinkError
-from adapters.link.specs import Remote, RemoteUrl, join_address
+from adapters.link.specs import Remote, RemoteUrl
 from adapters.site.codec import PACKET_BYTES
 from adapters.site.connection import BinarySocket
 from adapters.site.frames import PATH
 from adapters.site.remote.descriptor import SiteOptions
-from adapters.site.server.server import SiteServer
 from adapters.transport.client import CONNECTION_LOST, cause_of, tls_context
 
-if TYPE_CHECKING:
-    import aiohttp
+CLOSE_SECONDS: Final = 0.5
+_NEXT_ADDRESS_SECONDS: Final = 0.25  # as RFC 8305 has it, so that a dead IPv6 route does not hide IPv4
+_MOST_UNREAD: Final = 4  # packets
+_REDIRECTS: Final = (301, 302, 303, 307, 308)
+_OLD_STATUS_LINE: Final = re.compile(r"HTTP/1\.0 (\d{3})")  # as some proxies answer, and `websockets` only quotes
+_LISTENER: Final = "is this a site's `http` listener"
 
-_CLOSE_SECONDS: Final = 0.5
 
-
-async def accept(server: SiteServer, socket: WebSocket) -> None:
-    # Only browsers send an origin, and no page has any business here: on an open site it would need no password.
-    if "origin" in socket.headers:
-        await socket.close()
-        return
-    await socket.accept()
-    address = join_address(*socket.client) if socket.client else "unknown"
-    certificate = socket.scope.get("state", {}).get("certificate")
-    await server.serve(_AcceptedSocket(socket), address, certificate, socket.scope["scheme"] == "wss")
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        """None is followed. It could lead the hello, and so the password, to another host or out of TLS."""
+        return exc
 
 
 async def dial(remote: Remote, url: RemoteUrl) -> BinarySocket:
-    import aiohttp
-
-    tls = tls_context(remote, url)
-    trace = aiohttp.TraceConfig()
-    trace.on_request_redirect.append(_refuse_redirect)
-    headers = SiteOptions.of(remote).headers
-    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), headers=headers, trace_configs=[trace])
+    tls, headers = tls_context(remote, url), dict(SiteOptions.of(remote).headers)
+    host = next((headers.pop(name) for name in list(headers) if name.lower() == "host"), url.address)
     try:
+        addresses = await asyncio.get_running_loop().getaddrinfo(url.host, url.port, type=socket.SOCK_STREAM)
+        connected = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
         try:
-            address = f"{'wss' if tls else 'ws'}://{url.address}{PATH}"
-            return _DialledSocket(
-                session, await session.ws_connect(address, ssl=tls or True, max_msg_size=PACKET_BYTES)
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            opening = _Connect(
+                f"{'wss' if tls else 'ws'}://{host}{PATH}",
+                sock=connected,
+                ssl=tls,
+                server_hostname=url.host if tls else None,
+                additional_headers=headers,
+                user_agent_header="crossdock",
+                compression=None,
+                open_timeout=None,
+                ping_interval=None,
+                max_size=PACKET_BYTES,
+                max_queue=_MOST_UNREAD,
             )
-        except aiohttp.WSServerHandshakeError as error:
-            hint = "is this a site's `http` listener that serves `links`?"
-            raise LinkError(f"HTTP {error.status} at {PATH}; {hint}") from None
-        except aiohttp.ClientResponseError:
-            raise LinkError("the answer is not HTTP; is this a site's `http` listener?") from None
-        except aiohttp.ClientError as error:
-            raise LinkError(cause_of(error)) from None
-    except BaseException:
-        await session.close()
-        raise
+        except BaseException:
+            connected.close()
+            raise
+        return _DialledSocket(await opening)
+    except (OSError, ValueError, WebSocketException) as error:
+        raise LinkError(_cause(error)) from None
 
 
-async def _refuse_redirect(_session: object, _context: object, redirect: "aiohttp.TraceRequestRedirectParams") -> None:
-    """It could lead the hello, and so the password, to another host or out of TLS."""
-    redirect.response.close()
-    status = redirect.response.status
-    raise LinkError(f"HTTP {status} at {PATH}; redirects are not followed, so give the remote the site's own address")
-
-
-class _AcceptedSocket:
-    def __init__(self, socket: WebSocket) -> None:
-        self._socket = socket
-
-    async def send(self, data: bytes) -> None:
-        try:
-            await self._socket.send_bytes(data)
-        except (WebSocketDisconnect, RuntimeError):
-            raise LinkError(CONNECTION_LOST) from None
-
-    async def receive(self) -> bytes:
-        event = await self._socket.receive()
-        if event["type"] != "websocket.receive":
-            raise LinkError(CONNECTION_LOST)
-        data: bytes = event.get("bytes") or b""
-        return data
-
-    async def close(self) -> None:
-        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
-            async with asyncio.timeout(_CLOSE_SECONDS):
-                await self._socket.close()
+def _cause(error: Exception) -> str:
+    old_answer = _OLD_STATUS_LINE.search(str(error.__cause__))
+    if status := error.response.status_code if isinstance(error, InvalidStatus) else old_answer and int(old_answer[1]):
+        advice = "redirects are not followed, so give the remote the site's own address"
+        return f"HTTP {status} at {PATH}; " + (advice if status in _REDIRECTS else f"{_LISTENER} that serves `links`?")
+    if isinstance(error, InvalidURI):
+        return "the `Host` under its `headers` is not a host's name"
+    if isinstance(error, OSError | ConnectionClosed) or isinstance(error.__cause__, EOFError | OSError):
+        return cause_of(error)
+    if isinstance(error, UnicodeError):
+        return "the host name cannot be resolved"
+    return f"the answer is not {'HTTP' if isinstance(error, InvalidMessage) else 'a WebSocket'}; {_LISTENER}?"
 
 
 class _DialledSocket:
-    def __init__(self, session: "aiohttp.ClientSession", socket: "aiohttp.ClientWebSocketResponse") -> None:
-        self._session = session
-        self._socket = socket
+    def __init__(self, connection: ClientConnection) -> None:
+        self._connection = connection
 
     async def send(self, data: bytes) -> None:
         try:
-            await self._socket.send_bytes(data)
-        except OSError:
+            await self._connection.send(data)
+        except ConnectionClosed:
             raise LinkError(CONNECTION_LOST) from None
 
     async def receive(self) -> bytes:
-        data = (await self._socket.receive()).data
-        if not isinstance(data, bytes):
-            raise LinkError(CONNECTION_LOST)
-        return data
+        with suppress(ConnectionClosed):
+            if isinstance(data := await self._connection.recv(), bytes):
+                return data
+        raise LinkError(CONNECTION_LOST)
 
     async def close(self) -> None:
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._socket.close()
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    await self._connection.close()
         finally:
-            await self._session.close()
+            self._connection.transport.abort()

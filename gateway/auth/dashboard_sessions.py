@@ -9,13 +9,14 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
-
-from fastapi import Request
+from typing import TYPE_CHECKING, Final
 
 from broker.api import Broker
 from broker.model.errors import Refused
 from broker.model.identity import Identity
+
+if TYPE_CHECKING:
+    from fastapi import Request
 
 PROOF_HEADER: Final = "X-Crossdock-Session"
 LIFETIME_SECONDS: Final = 7 * 86_400
@@ -41,7 +42,7 @@ class DashboardSessions:
         self._most = most
         self._open: dict[bytes, _Session] = {}
 
-    def cookie_name(self, request: Request) -> str:
+    def cookie_name(self, request: "Request") -> str:
         """Sites on one host share the browser's cookies, so each needs a name of its own."""
         place = f"{self._broker.site} {request.headers.get('host')}"
         return f"crossdock-{hashlib.sha256(place.encode()).hexdigest()[:8]}"
@@ -57,7 +58,7 @@ class DashboardSessions:
         self._open[_key(cookie, proof)] = _Session(who, ends_ms, now)
         return cookie, proof
 
-    def find(self, request: Request) -> Identity | None:
+    def find(self, request: "Request") -> Identity | None:
         session = self._open.get(self._key_in(request))
         if session is None or not self._holds(session):
             self.end(request)
@@ -65,14 +66,14 @@ class DashboardSessions:
         session.used_ms = self._broker.clock.wall()
         return session.who
 
-    def end(self, request: Request) -> None:
+    def end(self, request: "Request") -> None:
         self._open.pop(self._key_in(request), None)
 
     def sweep(self) -> None:
         """Also for each change of users, so that a session does not come back with a user who does."""
         self._open = {key: session for key, session in self._open.items() if self._holds(session)}
 
-    def _key_in(self, request: Request) -> bytes:
+    def _key_in(self, request: "Request") -> bytes:
         return _key(request.cookies.get(self.cookie_name(request), ""), request.headers.get(PROOF_HEADER, ""))
 
     def _holds(self, session: _Session) -> bool:

@@ -16,7 +16,7 @@ from gateway.routes.problems import Diagnostic, Position
 from gateway.routes.units import counted
 
 if TYPE_CHECKING:
-    from gateway.routes.loader import CheckResult
+    from gateway.routes.result import CheckResult
 
 
 def check(

@@ -1,90 +1,17 @@
-"""The `crossdock` command."""
+"""The `crossdock` command. It imports little, since a site keeps all that it ever loads."""
 
 import gc
-import re
 import sys
-from collections.abc import Collection
-from importlib import import_module
-from typing import Annotated, Any, Final
-
-import typer
-from typer.core import TyperCommand
-
-# Each with its module in gateway.cli, and its function or its group of commands there.
-_COMMANDS: Final = {
-    "run": "run.run",
-    "check": "check.check",
-    "explain": "explain.command.explain",
-    "plan": "reload.plan",
-    "reload": "reload.reload",
-    "prune": "reload.prune",
-    "status": "status.status",
-    "acknowledge": "status.acknowledge",
-    "pause": "links.pause",
-    "resume": "links.resume",
-    "forget": "links.forget",
-    "trace": "trace.trace",
-    "parked": "parked.parked",
-    "pub": "pub.pub",
-    "sub": "sub.sub",
-    "backup": "backup.backup",
-    "restore": "backup.restore",
-    "copy-store": "backup.copy_store",
-    "import": "importing.command.import_",
-    "schema": "check.schema",
-    "hash-password": "check.hash_password",
-    "demo": "demo.command.demo",
-}
-
-
-def _print_version(is_wanted: bool) -> None:
-    if is_wanted:
-        from importlib.metadata import version
-
-        from broker.model import memory_cost
-
-        build = "plain Python" if memory_cost.__file__.endswith(".py") else "compiled with mypyc"
-        print(f"crossdock {version('crossdock')} ({build})")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
-    ] = False,
-) -> None:
-    """A message gateway that moves messages between sites."""
-
-
-class _Command(TyperCommand):
-    def get_help(self, ctx: Any) -> str:
-        """Without an argument's Python type, such as `<list[Path]>`, which typer has no setting to leave out."""
-        return re.sub(r"(?<=[A-Z.]) <[\w\[\]]+>", lambda found: " " * len(found[0]), super().get_help(ctx))
-
-
-def make_app(names: Collection[str] = _COMMANDS) -> typer.Typer:
-    # Rich would read markup in what the user typed, and its tracebacks show local variables, which hold secrets.
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"]},
-    )
-    app.callback()(_options)
-    for name in names:
-        module, _, attribute = _COMMANDS[name].rpartition(".")
-        command = getattr(import_module(f"gateway.cli.{module}"), attribute)
-        if isinstance(command, typer.Typer):
-            for member in command.registered_commands:
-                member.cls = _Command
-            app.add_typer(command, name=name)
-        else:
-            app.command(name, cls=_Command)(command)
-    return app
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # reading a large route file would spend half of its time in collections
+    if sys.argv[1:2] == ["run"]:
+        from gateway.cli.lean_start import run_lean
+
+        if run_lean(sys.argv[2:]):
+            return
+    from gateway.cli.commands import COMMANDS, make_app
+
     # Only the command that is asked for is loaded, since typer inspects each at every start.
-    make_app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)(prog_name="crossdock")
+    make_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="crossdock")

@@ -1,15 +1,10 @@
 """`crossdock run`."""
 
-import logging
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from gateway.cli.options import argument, option
-from gateway.node.logs import LogFormat, configure
+from gateway.node.logs import LogFormat
 
 
 def run(
@@ -30,29 +25,7 @@ def run(
     ] = LogFormat.TEXT,
 ) -> None:
     """Run a site until SIGTERM or Ctrl-C. SIGHUP reloads its route file."""
-    import uvloop
-
-    from gateway.node.node import Node, SiteError
-    from gateway.node.open_store import RunOptions
+    from gateway.cli.serve import serve
     from gateway.routes import loader
 
-    report = loader.check(file)
-    configure(log_format, "" if report.routes is None else report.routes.site)
-
-    def tell(level: int, text: object, prefix: str = "") -> None:
-        if log_format is LogFormat.JSON:
-            logging.getLogger("crossdock").log(level, "%s", text)
-        else:
-            print(f"{prefix}{text}", file=sys.stderr)
-
-    for problem in sorted(report.errors + report.warnings):
-        tell(logging.WARNING if problem.is_warning else logging.ERROR, problem)
-    if report.routes is None:
-        if not os.path.lexists(file):
-            tell(logging.ERROR, "name a route file, or write one; the line `site: local` is enough", "error: ")
-        raise typer.Exit(1)
-    try:
-        uvloop.run(Node(RunOptions(file, rename_site, watch, standby, new_store), report.routes, report.inputs).run())
-    except SiteError as error:
-        tell(logging.ERROR, error, "error: ")
-        raise typer.Exit(1) from None
+    serve(loader.check(file), file, rename_site, new_store, watch, standby, log_format)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
-from starlette.websockets import WebSocket
 
 from adapters.link.contract import SourceReport
 from adapters.site import websocket
@@ -155,9 +154,6 @@ class Links:
     def forget(self, site: str) -> None:
         sessions = [self._session_of(admin.vhost_name) for admin in self._broker.admins()]
         self.server.forget(self._known_peers.by_site[site], sessions)
-
-    async def accept(self, socket: WebSocket) -> None:
-        await websocket.accept(self.server, socket)
 
     def _session_of(self, vhost: str) -> LinkSession:
         if vhost not in self._sessions:

@@ -7,14 +7,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from socket import socket
-from typing import Final
-
-from starlette.types import ASGIApp
+from typing import TYPE_CHECKING, Final
 
 from adapters.amqp.server.server import AmqpServer
 from adapters.amqp10.server import Amqp10Server
-from adapters.http.server.limits import RequestLimits
-from adapters.http.server.server import HttpServer
 from adapters.mqtt.server.server import MqttServer
 from adapters.nats.server.server import NatsServer
 from adapters.rabbit_stream.server import StreamServer
@@ -29,12 +25,16 @@ from gateway.listeners.run_file import RunFile, first_certificate
 from gateway.listeners.sockets import PendingListeners, bind, describe, name_field, tls_acceptor, warn_if_expired
 from gateway.routes.model import Listener, Protocol, Routes
 
+if TYPE_CHECKING:
+    from adapters.http.server.limits import RequestLimits
+    from adapters.http.server.server import HttpServer
+
 log = logging.getLogger("crossdock.tls")
 
 _FAREWELL: Final = "a reload has changed or removed this listener"
 
-# Builds what an HTTP listener serves.
-MakeApp = Callable[[Listener, Mapping[Protocol, tcp.Accept], RequestLimits], ASGIApp]
+# Builds the server of an HTTP listener. It is handed in, so that only a site with such a listener loads FastAPI.
+MakeWeb = Callable[[Listener, Mapping[Protocol, tcp.Accept], TlsAcceptor | None], "tuple[HttpServer, RequestLimits]"]
 
 
 def make_servers(broker: Broker) -> dict[Protocol, tcp.Server]:
@@ -76,12 +76,11 @@ class _OpenListener:
         self._remember_certificate()
         return ""
 
-    async def start(self, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp) -> None:
+    async def start(self, servers: Mapping[Protocol, tcp.Server], make_web: MakeWeb) -> None:
         listener, acceptor = self.listener, self.acceptor
         if listener.protocol is Protocol.HTTP:
-            request_limits = RequestLimits(self._connections)
             accepts = {protocol: partial(self._mark, server.accept) for protocol, server in servers.items()}
-            self._web = HttpServer(make_app(listener, accepts, request_limits), acceptor), request_limits
+            self._web = make_web(listener, accepts, acceptor)
             await self._web[0].start(self.socket.dup())
             return
         server, greet = servers[listener.protocol], None
@@ -143,11 +142,11 @@ class Listeners:
     """All the listeners that a site serves."""
 
     def __init__(
-        self, connections: Connections, servers: Mapping[Protocol, tcp.Server], make_app: MakeApp, route_file: Path
+        self, connections: Connections, servers: Mapping[Protocol, tcp.Server], make_web: MakeWeb, route_file: Path
     ) -> None:
         self._connections = connections
         self._servers = servers
-        self._make_app = make_app
+        self._make_web = make_web
         self._open: dict[Listener, _OpenListener] = {}
         self._former: list[_OpenListener] = []
         self._dismissing: set[asyncio.Task[None]] = set()
@@ -182,7 +181,7 @@ class Listeners:
             self._open[listener] = _OpenListener(
                 self._connections, listener, listening, pending.acceptors.get(listener)
             )
-            await self._open[listener].start(self._servers, self._make_app)
+            await self._open[listener].start(self._servers, self._make_web)
         self._open = {listener: self._open[listener] for listener in pending.routes.listeners}
         self._announce()
 

@@ -1,6 +1,7 @@
 """Puts together what one HTTP listener serves."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Final
 
@@ -14,7 +15,10 @@ from adapters.http.errors import answer_errors_as_json
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.server.origins import OriginMiddleware
+from adapters.http.server.server import HttpServer
+from adapters.site.server.websocket import accept
 from adapters.transport.tcp import Accept
+from adapters.transport.tls import TlsAcceptor
 from adapters.transport.websocket import WebSocketApp
 from broker.api import Broker
 from gateway.admin.auth import AdminAuth
@@ -35,6 +39,13 @@ _ADMIN_PATHS: Final = {
 _DESCRIPTIONS: Final = ("/docs", "/openapi.json")
 
 
+def make_web(
+    site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], tls: TlsAcceptor | None
+) -> tuple[HttpServer, RequestLimits]:
+    request_limits = RequestLimits(site.request_limits.connections)
+    return HttpServer(make_app(site, listener, accepts, request_limits), tls), request_limits
+
+
 def make_app(
     site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], request_limits: RequestLimits
 ) -> ASGIApp:
@@ -53,7 +64,7 @@ def make_app(
         app.include_router(clients)
         front = Dispatcher(front, clients)
     if Serve.LINKS in listener.serve:
-        app.add_api_websocket_route("/link", site.links.accept)
+        app.router.routes.append(WebSocketRoute("/link", partial(accept, site.links.server)))
     app.include_router(_probe_routes(site.broker))
     if listener.serve & {Serve.CLIENTS, Serve.ADMIN}:
         add_docs(app)

@@ -5,11 +5,14 @@ import logging
 import signal
 import time
 from contextlib import AsyncExitStack
+from functools import cache, partial
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Final, cast
 
-from adapters.http.server.limits import RequestLimits
+from adapters.kinds import kind_of
 from adapters.mqtt.server.server import MqttServer
 from adapters.transport.certificates import BadCertificate
 from adapters.transport.connections import Connections
@@ -17,22 +20,20 @@ from broker.api import Broker
 from broker.model.errors import Refused
 from broker.store import Deposed, Store, StoreError
 from broker.store.postgres.settings import Database
-from gateway.admin.site import Site
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.dashboard_sessions import DashboardSessions
 from gateway.auth.errors import BadSetting
 from gateway.links.manager import Links
+from gateway.links.plan import LinkPlan
 from gateway.links.renames import Renames
-from gateway.listeners.manager import Listeners, make_servers
+from gateway.listeners.manager import Listeners, MakeWeb, make_servers
 from gateway.listeners.sockets import CannotListen, PendingListeners, describe, tls_acceptor
-from gateway.node.http_app import make_app
 from gateway.node.open_store import RunOptions, acquire, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
 from gateway.observe.history import Sampler
 from gateway.reload.declare import Leftovers, declare
 from gateway.reload.reloader import Reloader
-from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import AppliedRoutes, Protocol, RouteFileStatus, Routes
 
@@ -52,7 +53,7 @@ class Node:
         self._options = options
         self._routes = routes
         self._inputs = inputs
-        self._site: Site | None = None  # while this node is the active one
+        self._reloader: Reloader | None = None  # while this node is the active one
         self._owes_reload = False
 
     async def run(self) -> None:
@@ -71,9 +72,9 @@ class Node:
                 raise SiteError(error) from None
 
     def _reload(self) -> None:
-        self._owes_reload = self._site is None
-        if self._site is not None:
-            self._site.reloader.request()
+        self._owes_reload = self._reloader is None
+        if self._reloader is not None:
+            self._reloader.request()
 
     async def _serve(self, stop: asyncio.Event, parts: AsyncExitStack) -> None:
         options = self._options
@@ -96,19 +97,19 @@ class Node:
         parts.push_async_callback(broker.close)
         if isinstance(routes.store, Path):
             mark_owner(routes.store, options.file)
-        site = await self._start(broker, store, authenticator, pending, parts)
+        applied, reloader = await self._start(broker, store, authenticator, pending, parts)
         parts.callback(tune_process())
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
-        self._site = site
+        self._reloader = reloader
         if self._owes_reload:
             self._reload()
         if options.watch:
-            parts.callback(asyncio.create_task(site.reloader.watch()).cancel)
-        await _until_either(stop, site.broker.failure)
-        self._site, self._routes, self._inputs = None, site.routes, site.reloader.inputs
-        if site.broker.failure.done():
-            raise _reason_to_stop(site.broker.failure.result())
+            parts.callback(asyncio.create_task(reloader.watch()).cancel)
+        await _until_either(stop, broker.failure)
+        self._reloader, self._routes, self._inputs = None, applied.routes, reloader.inputs
+        if broker.failure.done():
+            raise _reason_to_stop(broker.failure.result())
         log.info("site %s is stopping", routes.site)
 
     def _prepare(self, parts: AsyncExitStack) -> tuple[PendingListeners, Authenticator]:
@@ -123,6 +124,8 @@ class Node:
         """A standby may have waited through reloads. Starting on its older file would unbind the newer links."""
         if self._inputs.look() == self._inputs.as_read:
             return False
+        from gateway.routes import loader  # a site starts without it
+
         old, report = self._routes, loader.check(self._options.file)
         new = report.routes
         if new is None or _fixed(new) != _fixed(old) or (new.is_open and not old.is_open):
@@ -138,7 +141,7 @@ class Node:
         authenticator: Authenticator,
         pending: PendingListeners,
         parts: AsyncExitStack,
-    ) -> Site:
+    ) -> tuple[AppliedRoutes, Reloader]:
         routes, options = self._routes, self._options
         declare(broker, routes)
         renames = Renames(broker)
@@ -156,14 +159,23 @@ class Node:
         )
         await leftovers.follow()
         sessions = DashboardSessions(broker, authenticator.review)
-        # A reload may open a listener that serves reloads, so listeners build their apps later, from `site` below.
-        listeners = Listeners(connections, servers, lambda *given: make_app(site, *given), options.file)
-        reloader = Reloader(applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers)
-        health = Health(broker, store, connections, links, applied, leftovers)
-        sampler, request_limits = Sampler(broker, links, applied), RequestLimits(connections)
-        site: Site = Site(
-            applied, broker, authenticator, sessions, links, reloader, leftovers, health, sampler, request_limits
+
+        @cache
+        def web_maker() -> MakeWeb:
+            """For the first HTTP listener, by when all the parts below exist."""
+            from adapters.http.server.limits import RequestLimits
+            from gateway.admin.site import Site
+            from gateway.node.http_app import make_web
+
+            limits = RequestLimits(connections)
+            site = Site(applied, broker, authenticator, sessions, links, reloader, leftovers, health, sampler, limits)
+            return partial(make_web, site)
+
+        listeners = Listeners(connections, servers, lambda *given: web_maker()(*given), options.file)
+        reloader: Reloader = Reloader(
+            applied, self._inputs, broker, authenticator, sessions, links, listeners, leftovers, _load_for
         )
+        health, sampler = Health(broker, store, connections, links, applied, leftovers), Sampler(broker, links, applied)
         parts.callback(health.stop)  # after the links, whose ends may count drops as they close
         parts.push_async_callback(listeners.close)
         parts.push_async_callback(connections.close)
@@ -175,7 +187,16 @@ class Node:
         sampler.start()
         parts.callback(sampler.stop)
         health.start()
-        return site
+        return applied, reloader
+
+
+def _load_for(routes: Routes, links: LinkPlan) -> None:
+    """Imports what these routes may be the first to need. A reload calls it in a thread, so that no client waits."""
+    if any(listener.protocol is Protocol.HTTP for listener in routes.listeners):
+        import_module("gateway.node.http_app")
+    for kind in {kind_of(remote) for remote in links.remotes.values()}:
+        if not kind.is_site:
+            resolve_name(kind.connector)
 
 
 async def _until_either(stop: asyncio.Event, failure: asyncio.Future[Exception]) -> None:

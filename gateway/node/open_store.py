@@ -10,12 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
-from fastapi import FastAPI
-from fastapi.responses import JSONResponse
-
-from adapters.http.server.server import HttpServer
 from adapters.link.waiting import is_set_within
 from broker.store import Deposed, Store, StoreError, StoreInUse
 from broker.store.encryption.store import unlock
@@ -25,6 +21,9 @@ from broker.store.sqlite.file import DATABASE_NAME
 from broker.store.sqlite.store import SqliteStore
 from gateway.listeners.sockets import CannotListen, PendingListeners, bind, describe
 from gateway.routes.model import Listener, Protocol, Routes
+
+if TYPE_CHECKING:
+    from adapters.http.server.server import HttpServer
 
 _OWNER: Final = "route-file"  # its path as seen from the store's folder, so that the two can move together
 log = logging.getLogger("crossdock.store")
@@ -220,7 +219,9 @@ class StandbyPorts:
         if self._servers or self._bind(self._web):
             return
         for listener in self._web:
-            self._servers.append(HttpServer(_probes(), self._acceptors.get(listener)))
+            from gateway.node.standby_app import standby_server  # only a site that serves HTTP loads FastAPI
+
+            self._servers.append(standby_server(self._acceptors.get(listener)))
             await self._servers[-1].start(self._bound[listener].dup())
 
     async def stop_answering(self) -> None:
@@ -255,22 +256,3 @@ def forget_earlier_routes() -> None:
                 cache.cache_clear()
     for clear in vars(typing)["_cleanups"]:  # it has no public way
         clear()
-
-
-def _probes() -> FastAPI:
-    app = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
-
-    @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.get("/readyz")
-    async def readiness() -> JSONResponse:
-        return JSONResponse({"status": "standby"}, 503)
-
-    @app.exception_handler(404)
-    async def refuse(*_: object) -> JSONResponse:
-        body = {"error": "this node is a standby; the site's active node serves", "code": "standby"}
-        return JSONResponse(body, 503, {"Retry-After": "1", "Connection": "close"})
-
-    return app

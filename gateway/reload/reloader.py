@@ -5,7 +5,7 @@ import gc
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Final
@@ -22,10 +22,10 @@ from gateway.listeners.sockets import CannotListen
 from gateway.reload.declare import Leftovers, LinkNeeds, declare
 from gateway.reload.plan import Plan, plan, taken_names
 from gateway.reload.snapshot import Outline, differences, files_named, outline
-from gateway.routes import loader
 from gateway.routes.inputs import Inputs
 from gateway.routes.model import AppliedRoutes, Routes
 from gateway.routes.problems import printable
+from gateway.routes.result import CheckResult
 from gateway.routes.units import counted
 
 log = logging.getLogger("crossdock.reload")
@@ -46,6 +46,7 @@ class Reloader:
     _links: Links
     _listeners: Listeners
     _leftovers: Leftovers
+    _load_for: Callable[[Routes, LinkPlan], None]  # imports what they need
 
     def __post_init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -106,15 +107,17 @@ class Reloader:
         self._authenticator.reload()
         return replace(outcome, warnings=outcome.warnings + stale)
 
-    def _read(self) -> loader.CheckResult:
+    def _read(self) -> CheckResult:
         """Nearly all that this makes is freed at its end. Each collection before then would stop the loop in vain."""
+        from gateway.routes import loader  # a site starts without it
+
         gc.disable()
         try:
             return loader.check(self._applied.file.path)
         finally:
             gc.enable()
 
-    async def _plan(self, report: loader.CheckResult) -> tuple[Plan, Outline | None]:
+    async def _plan(self, report: CheckResult) -> tuple[Plan, Outline | None]:
         """Also returns the outline of what is new in the file, unless that cannot be used."""
         warnings, routes, folder = list(map(str, report.warnings)), self._applied.routes, self._applied.file.path.parent
         if report.routes is None:
@@ -126,6 +129,7 @@ class Reloader:
     async def _apply(self, routes: Routes, new: Outline) -> list[str]:
         """Returns why nothing was changed. All that can fail comes first."""
         link_plan = self._links.renames.plan(routes)
+        await asyncio.to_thread(self._load_for, routes, link_plan)
         needs = await asyncio.to_thread(LinkNeeds.of, link_plan)
         try:
             apply_logins = self._authenticator.prepare(routes)

@@ -4,15 +4,15 @@ import glob
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Final
 
-from gateway.routes.inputs import Inputs
 from gateway.routes.model import Routes
-from gateway.routes.problems import Diagnostic, Findings, MissingSecret, RouteFileError
+from gateway.routes.problems import Findings, RouteFileError
 from gateway.routes.resolve.routes import resolve
+from gateway.routes.result import CheckResult
 from gateway.routes.schema.sections import FileHeader
 from gateway.routes.yaml.tree import Scalar, YamlList, YamlMap, describe_earlier, read_tree
 from gateway.routes.yaml.variables import Variables, beside
@@ -24,17 +24,6 @@ _TOO_MANY_FILES: Final = f"brings in more than the limit of {MAX_FILES} files"
 _WILDCARD: Final = re.compile(r"[*?[]")
 # How many levels of a section are merged. Below that is a name, which may stand only once.
 _MERGED_LEVELS: Final = {"site": 0, "store": 0, "vhosts": 3}
-
-
-@dataclass(frozen=True, slots=True)
-class CheckResult:
-    """What a check of a route file found. Each part is in the order of the files."""
-
-    routes: Routes | None  # None if there is an error or a missing secret
-    errors: tuple[Diagnostic, ...]
-    warnings: tuple[Diagnostic, ...]
-    missing: tuple[MissingSecret, ...]  # empty where secrets are needed, since each is then an error
-    inputs: Inputs
 
 
 def load(path: str | Path, environment: Mapping[str, str] | None = None) -> Routes:

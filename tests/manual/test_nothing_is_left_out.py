@@ -5,7 +5,7 @@ import re
 import pytest
 import typer
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.manual.elsewhere import NOT_RUN, RUN_BY, is_listed
 from tests.manual.pages import BLOCKS, COMMANDS, PAGES, PROJECT, blocks_in, commands_in
 from tests.manual.test_commands import TESTED_PAGES

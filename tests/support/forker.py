@@ -94,7 +94,7 @@ def _import_everything() -> None:
 
 def _fill_caches() -> None:
     """Does what is slow only the first time, and leaves no state of a site behind."""
-    from gateway.cli.main import make_app
+    from gateway.cli.commands import make_app
     from gateway.routes import loader
 
     with contextlib.suppress(SystemExit):

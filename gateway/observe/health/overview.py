@@ -5,7 +5,6 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -291,6 +290,8 @@ def _resident_bytes() -> int:
 
 @cache
 def _version() -> str:
+    from importlib.metadata import PackageNotFoundError, version  # it brings `email` and `zipfile` along
+
     try:
         return version("crossdock")
     except PackageNotFoundError:

@@ -223,7 +223,7 @@ class _Written:
 class Section(BaseModel):
     """A mapping with fixed keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True, defer_build=True)
 
     short_form: ClassVar[str | None] = None  # the key that a bare value stands for
     may_be_blank: ClassVar[bool] = False

@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from gateway.cli.client.http import SiteLocator
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from gateway.cli.terminal import CommandError
 from gateway.routes import loader
 from tests.support.build import PROJECT

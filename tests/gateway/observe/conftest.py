@@ -4,7 +4,7 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 
 
 def edit(site, old, new):

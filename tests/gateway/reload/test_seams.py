@@ -7,7 +7,7 @@ import os
 import pytest
 from typer.testing import CliRunner
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.gateway.reload.operating import command, edit, leftovers, reload
 from tests.support import amqp
 from tests.support.certificates import Authority

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 from typer.testing import CliRunner
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.support.wait import wait_until
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.adapters.http.api.clients import NDJSON, bodies, drain, ndjson, new_name, publish
 from tests.support.build import PROJECT
 from tests.support.wait import wait_until

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 from adapters.transport.certificates import ListenerTls, NameField
 from adapters.transport.tls import TlsAcceptor
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.gateway.auth import clients
 from tests.gateway.auth.clients import (
     PROTOCOLS,

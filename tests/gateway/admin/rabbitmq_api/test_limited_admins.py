@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.admin.rabbitmq_api.api import _ENDPOINTS
-from gateway.cli.main import make_app
+from gateway.cli.commands import make_app
 from tests.gateway.admin.rabbitmq_api.support import ADMIN, EVERYTHING, Api
 from tests.gateway.auth.test_tokens import ALL, ISSUER, key_set, token
 from tests.support.wait import wait_until
