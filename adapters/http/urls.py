@@ -20,11 +20,21 @@ _SECONDS_IN: Final = {"ms": 0.001, "s": 1, None: 1, "m": 60, "h": 3600}
 _FLAGS: Final = {"true": True, "1": True, "": True, "false": False, "0": False}
 
 
+def header(request: Request, name: bytes) -> str:
+    """The first with this name, which is in lower case, or "". It is quicker than `request.headers`."""
+    for found, value in request.scope["headers"]:
+        if found == name:
+            return str(value, "latin-1")
+    return ""
+
+
 def name_in(request: Request, parameter: str) -> str:
     return unquoted(request.path_params[parameter], f"the {parameter}")
 
 
 def unquoted(text: str, what: str) -> str:
+    if text.isascii() and "%" not in text:
+        return text
     try:
         return unquote_to_bytes(text).decode()
     except UnicodeDecodeError:
@@ -59,6 +69,8 @@ class QueryOptions:
     def __init__(self, request: Request, known: Collection[str]) -> None:
         self._known = known
         self._values: dict[str, str] = {}
+        if not request.scope["query_string"]:
+            return
         try:
             pairs = parse_qsl(request.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
         except UnicodeDecodeError:

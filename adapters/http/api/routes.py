@@ -16,6 +16,7 @@ from adapters.http.convert import JSON_TYPE, Delivery, Draft
 from adapters.http.errors import Failure, answer
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
+from adapters.http.server.server import send_at_once
 from adapters.http.urls import EXCHANGES, QUEUES, STREAMS, TOPICS
 from broker.model.errors import Refused
 
@@ -197,14 +198,15 @@ class Dispatcher:
 
     def __init__(self, app: ASGIApp, router: APIRouter) -> None:
         self._app = app
-        self._routes = [route for route in router.routes if isinstance(route, APIRoute)]
+        routes = [route for route in router.routes if isinstance(route, APIRoute)]
+        self._routes = {verb: [route for route in routes if verb in (route.methods or ())] for verb in ("GET", "POST")}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"].startswith((TOPICS, EXCHANGES, QUEUES, STREAMS)):
             # The path as it was sent, or publishing to the queue `a%2Fpull` would pull from the queue `a`.
             scope["path"] = scope["raw_path"].decode("latin-1")
-            for route in self._routes:
-                if scope["method"] in (route.methods or ()) and (match := route.path_regex.match(scope["path"])):
+            for route in self._routes.get(scope["method"], ()):
+                if match := route.path_regex.match(scope["path"]):
                     scope["path_params"] = match.groupdict()
                     await _serve(route, Request(scope, receive), send)
                     return
@@ -219,4 +221,5 @@ async def _serve(route: APIRoute, request: Request, send: Send) -> None:
         if not isinstance(error, Failure | Refused):
             await response(request.scope, request.receive, send)
             raise  # for the log
-    await response(request.scope, request.receive, send)
+    if not send_at_once(send, response):
+        await response(request.scope, request.receive, send)

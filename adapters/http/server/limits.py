@@ -1,14 +1,15 @@
 """What the requests of one listener share: the room for bodies, the wait for a commit, and the shutdown."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Final, TypeVar
 
 from fastapi import Request
 from starlette.types import Receive
 
 from adapters.http.errors import Failure, decode_json
+from adapters.http.urls import header
 from adapters.transport.connections import CloseReason, Connections
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class RequestLimits:
         self.connections = connections
         self.broker = connections.broker
         self.is_stopping = False
-        self._taken = 0  # by the bodies under way
+        self.taken = 0  # by the bodies under way
         self._sleepers: set[asyncio.Event] = set()
         self._commits: set[asyncio.Future[bool]] = set()
         connections.all.add(self)
@@ -49,31 +50,12 @@ class RequestLimits:
         if self.broker.backpressure.blocked:
             raise blocked(self.broker.backpressure.blocked, "the site")
 
-    @asynccontextmanager
-    async def body(self, request: Request, limit: int, what: str = "the request") -> AsyncIterator[bytes]:
-        """The request's body, which takes up room until the block ends.
+    def body(self, request: Request, limit: int, what: str = "the request") -> "_Body":
+        """For `async with`: the request's body, which takes up room until the block ends.
 
         A route that allows only small bodies takes none, so that a stranger's login cannot crowd out others' requests.
         """
-        announced = int(request.headers.get("content-length", 0))
-        self._check_size(announced, announced, limit, what)
-        received, taken, has_more = bytearray(), 0, True
-        try:
-            while has_more:
-                event = await request.receive()
-                if event["type"] != "http.request":
-                    raise Failure(400, "invalid", "the request ended before its body did")
-                chunk, has_more = event["body"], event["more_body"]
-                self._check_size(len(received) + len(chunk), len(chunk), limit, what)
-                received += chunk
-                if limit > _ALWAYS_FITS:
-                    taken += len(chunk)
-                    self._taken += len(chunk)
-            whole = bytes(received)
-            del received
-            yield whole
-        finally:
-            self._taken -= taken
+        return _Body(self, request, limit, what)
 
     async def read(self, request: Request, kind: type[T], limit: int, default: bytes = b"") -> T:
         """The request's JSON body as a `kind`. `default` stands for an empty body."""
@@ -108,10 +90,10 @@ class RequestLimits:
             self._sleepers.discard(wake)
             leaving.cancel()
 
-    def _check_size(self, size: int, more: int, limit: int, what: str) -> None:
+    def check_size(self, size: int, more: int, limit: int, what: str) -> None:
         if size > limit:
             raise Failure(413, "too_large", f"{what} is larger than the limit of {limit} bytes")
-        if size > _ALWAYS_FITS and self._taken + more > max(self.broker.limits.memory // 8, self.batch_size, limit):
+        if size > _ALWAYS_FITS and self.taken + more > max(self.broker.limits.memory // 8, self.batch_size, limit):
             raise Failure(503, "busy", "too many large requests are under way; send this one again shortly")
 
     def _abandon_commits(self) -> None:
@@ -132,3 +114,41 @@ class RequestLimits:
     def flush(self) -> None: ...
     def backpressure_changed(self) -> None: ...
     def sweep(self, now: float) -> None: ...
+
+
+class _Body:
+    """Not a generator, which the loop would have to keep track of for each request."""
+
+    def __init__(self, limits: RequestLimits, request: Request, limit: int, what: str) -> None:
+        self._limits = limits
+        self._request = request
+        self._limit = limit
+        self._what = what
+        self._taken = 0
+
+    async def __aenter__(self) -> bytes:
+        limits, limit, what = self._limits, self._limit, self._what
+        announced = int(header(self._request, b"content-length") or 0)
+        limits.check_size(announced, announced, limit, what)
+        received = bytearray()
+        try:
+            while True:
+                event = await self._request.receive()
+                if event["type"] != "http.request":
+                    raise Failure(400, "invalid", "the request ended before its body did")
+                chunk: bytes = event["body"]
+                limits.check_size(len(received) + len(chunk), len(chunk), limit, what)
+                if limit > _ALWAYS_FITS:
+                    self._taken += len(chunk)
+                    limits.taken += len(chunk)
+                if not event["more_body"] and not received:
+                    return chunk
+                received += chunk
+                if not event["more_body"]:
+                    return bytes(received)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._limits.taken -= self._taken

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fastapi import Request
 
+from adapters.http import urls
 from adapters.http.errors import Failure
 from broker.api import Broker, Session
 from broker.model.identity import Credentials, Identity
@@ -33,7 +34,7 @@ class HttpLogins:
     def _read(self, request: Request) -> tuple[Credentials, str]:
         host, port = request.scope.get("client") or ("unknown", 0)
         address, certificate = f"{host}:{port}", request.scope.get("state", {}).get("certificate")
-        header = request.headers.get("authorization", "")
+        header = urls.header(request, b"authorization")
         if header[:7].lower() == "bearer ":
             return Credentials(None, header[7:].strip().encode(), address, certificate), self._default_vhost
         user, _, password = self._credentials(header).partition(b":")

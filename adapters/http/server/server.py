@@ -10,7 +10,8 @@ from typing import Any, Final, cast
 
 import httptools
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.responses import Response
+from starlette.types import ASGIApp, Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -31,6 +32,8 @@ _CHECK_SECONDS: Final = 1.0
 _GOODBYE_SECONDS: Final = 0.7  # before uvicorn cancels what still runs
 _SHUTDOWN_SECONDS: Final = 1
 _ASGI_MESSAGE_BYTES: Final = 2 << 20  # for WebSockets that are not handed over
+_JOINED_BYTES: Final = 64 << 10
+_PLAIN_HEADERS: Final = [b"content-length", b"content-type"]
 _NEVER: Final = float("inf")
 
 
@@ -135,9 +138,11 @@ class HttpConnection(HttpToolsProtocol):
                 self.transport.close()
 
     def on_response_complete(self) -> None:
-        if self._reading is _Reading.NOTHING and not self.pipeline:
+        if self._reading is not _Reading.NOTHING or self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # `_check` ends an idle connection, so uvicorn need set no timer for it
             self._expires = self.loop.time() + IDLE_SECONDS
-        super().on_response_complete()
+            self.flow.resume_reading()
         if self.cycle.response_complete:  # or an idle connection would keep its last request's body
             self.cycle.body = bytearray()
 
@@ -215,6 +220,27 @@ class HttpConnection(HttpToolsProtocol):
         if self._running is not None and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
+
+
+def send_at_once(send: Send, response: Response) -> bool:
+    """Sends a short, plain answer in one write, where ASGI takes two, and so two packets. False leaves it to ASGI.
+
+    So it does where a middleware has wrapped `send` to add headers, or the connection is congested or about to close.
+    """
+    cycle = getattr(send, "__self__", None)
+    if not isinstance(cycle, RequestResponseCycle) or type(response) is not Response or cycle.scope["method"] == "HEAD":
+        return False
+    if len(response.body) > _JOINED_BYTES or [name for name, _ in response.raw_headers] != _PLAIN_HEADERS:
+        return False
+    if not cycle.keep_alive or cycle.disconnected or cycle.response_started or cycle.flow.write_paused:
+        return False
+    headers = [b"%b: %b\r\n" % header for header in (*cycle.default_headers, *response.raw_headers)]
+    cycle.transport.write(b"".join([STATUS_LINE[response.status_code], *headers, b"\r\n", response.body]))
+    cycle.response_started = cycle.response_complete = True
+    cycle.waiting_for_100_continue = False
+    cycle.message_event.set()
+    cycle.on_response()
+    return True
 
 
 def _head_too_large() -> Failure:
