@@ -379,10 +379,14 @@ class Link:
         return not (has_work or transfer.in_flight or self._error) and self.error_log.is_steady
 
     def _rest_seconds(self) -> float | None:
-        """A remote source can get a backlog or fall silent without a word, and old dedup ids take up memory."""
+        """Some things happen without a message. A remote source gets a backlog or falls silent, a federation's source
+        finds that it has missed a retained value, and dedup ids grow old.
+        """
         if self.is_paused:
             return None
         dedup, remote = self.link_state.dedup, self.shovel.source.remote
+        if remote is None and self.shovel.federating is not None:
+            remote = self.shovel.destination.remote
         pauses = [] if remote is None else [remote.heartbeat]
         if dedup is not None and dedup.held_ms():
             pauses.append(dedup.settings.window_ms / 1000 / _LOOKS_PER_DEDUP_WINDOW)

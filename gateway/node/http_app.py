@@ -1,5 +1,6 @@
 """Puts together what one HTTP listener serves."""
 
+import asyncio
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
@@ -116,8 +117,9 @@ def _with_admin_routes(app: FastAPI, site: Site, auth: AdminAuth) -> ASGIApp:
         path = "/dashboard" if scope["path"] == "/" else scope["path"]
         for name, prefixes in list(missing.items()):
             if path.startswith(prefixes) or path in _DESCRIPTIONS:
-                app.include_router(import_module(f"gateway.admin.{name}").routes(site, auth))
-                del missing[name]
+                module = await asyncio.to_thread(import_module, f"gateway.admin.{name}")  # so that no client waits
+                if missing.pop(name, None):  # unless another request was quicker
+                    app.include_router(module.routes(site, auth))
         await app(scope, receive, send)
 
     return serve

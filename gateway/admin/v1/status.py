@@ -3,8 +3,10 @@
 import asyncio
 import fnmatch
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -107,7 +109,10 @@ def routes(site: Site, auth: AdminAuth) -> APIRouter:
 
     @router.get("/metrics", summary="Metrics in Prometheus's text format", dependencies=monitor)
     async def metrics() -> Response:
-        from gateway.observe.metrics import scrape  # only a site that is scraped loads Prometheus's client
+        # Only a site that is scraped loads Prometheus's client, and in a thread, so that no client waits for that.
+        if "gateway.observe.metrics" not in sys.modules:
+            await asyncio.to_thread(import_module, "gateway.observe.metrics")
+        from gateway.observe.metrics import scrape
 
         return Response(await scrape(broker, health, site.queue_counts, site.last_backup_at), media_type=_METRICS_TYPE)
 
