@@ -390,7 +390,11 @@ class Link:
         pauses = [] if remote is None else [remote.heartbeat]
         if dedup is not None and dedup.held_ms():
             pauses.append(dedup.settings.window_ms / 1000 / _LOOKS_PER_DEDUP_WINDOW)
-        return max(min(pauses), _QUICK_LOOK_SECONDS) if pauses else None
+        if not pauses:
+            return None
+        pause = max(min(pauses), _QUICK_LOOK_SECONDS)
+        # A long one ends on a whole second, so that many links share one waking of the process.
+        return pause if pause <= 2 * _LOOK_SECONDS else pause - (self._loop.time() + pause) % _LOOK_SECONDS
 
     def _account(self, transfer: Transfer, report: SourceReport) -> None:
         """For the time since it was last called."""
