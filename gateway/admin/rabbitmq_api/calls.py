@@ -7,6 +7,7 @@ from typing import Any, Final, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Struct, json, structs
+from starlette import types
 
 from adapters.http.errors import Failure, decode_json, invalid, json_response, shown
 from broker.api import AdminSession
@@ -152,7 +153,7 @@ class Call:
             rendered = (_picked(render(item), columns) for item in chosen)
             if len(chosen) <= MAX_PAGE_SIZE:
                 return json_response(list(rendered))
-            return StreamingResponse(_json_list(rendered), media_type="application/json")
+            return _LongList(_json_list(rendered), media_type="application/json")
         page, size = _whole(query["page"]), _whole(query.get("page_size", str(_PAGE_SIZE)))
         if page < 1 or not 1 <= size <= MAX_PAGE_SIZE:
             reason = f"`page` counts from 1, and `page_size` is from 1 to {MAX_PAGE_SIZE}"
@@ -208,6 +209,13 @@ class Endpoints(list[Endpoint]):
             return handler
 
         return add
+
+
+class _LongList(StreamingResponse):
+    """It ends by itself, so nothing need watch for the client's leaving, which would load anyio's backend."""
+
+    async def __call__(self, scope: types.Scope, receive: types.Receive, send: types.Send) -> None:
+        await self.stream_response(send)
 
 
 async def _json_list(items: Iterable[Json]) -> AsyncIterator[bytes]:
