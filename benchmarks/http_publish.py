@@ -17,7 +17,7 @@ _REQUEST = (
     b"POST /v1/queues/q HTTP/1.1\r\nHost: localhost\r\nUser-Agent: load\r\nAccept: */*\r\nAuthorization: Basic %b\r\n"
     b"Content-Type: application/json\r\nContent-Length: 256\r\n\r\n%b"
 ) % (base64.b64encode(":".join(_LOGIN).encode()), b"7" * 256)
-_ROUNDS = 5
+_ROUNDS = 25
 
 
 def post(client: socket.socket, count: int) -> None:
@@ -55,9 +55,7 @@ def measure(folder: Path, store: str, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--count", type=int, default=2000, help=f"in each of {_ROUNDS} rounds, of which the best counts"
-    )
+    parser.add_argument("--count", type=int, default=300, help=f"in each of {_ROUNDS} rounds, of which the best counts")
     parser.add_argument("--stores", nargs="+", choices=["memory", "SQLite"], default=["memory", "SQLite"])
     options = parser.parse_args()
     for store in options.stores:

@@ -26,6 +26,7 @@ _NEXT_ADDRESS_SECONDS: Final = 0.25  # as RFC 8305 has it, so that a dead IPv6 r
 _MOST_UNREAD: Final = 4  # packets
 _REDIRECTS: Final = (301, 302, 303, 307, 308)
 _OLD_STATUS_LINE: Final = re.compile(r"HTTP/1\.0 (\d{3})")  # as some proxies answer, and `websockets` only quotes
+_PART_OF_A_LINE: Final = re.compile(r"status line: stream ends after [1-9]")  # as an AMQP port answers
 _LISTENER: Final = "is this a site's `http` listener"
 
 
@@ -71,7 +72,9 @@ def _cause(error: Exception) -> str:
         return f"HTTP {status} at {PATH}; " + (advice if status in _REDIRECTS else f"{_LISTENER} that serves `links`?")
     if isinstance(error, InvalidURI):
         return "the `Host` under its `headers` is not a host's name"
-    if isinstance(error, OSError | ConnectionClosed) or isinstance(error.__cause__, EOFError | OSError):
+    cause = error.__cause__
+    is_cut = isinstance(cause, EOFError | OSError) and not _PART_OF_A_LINE.search(f"{cause}: {cause.__cause__}")
+    if is_cut or isinstance(error, OSError | ConnectionClosed):
         return cause_of(error)
     if isinstance(error, UnicodeError):
         return "the host name cannot be resolved"

@@ -31,6 +31,8 @@ async def dial_one_that_answers(answer, **headers):
     [
         (b"", "the connection was lost"),
         (b"AMQP\0\0\x09\x01\r\n", "the answer is not HTTP"),
+        (b"AMQP\0\0\x09\x01", "the answer is not HTTP"),
+        (b"HTTP/1.1 101 Switching Protocols\r\nUpgr", "the connection was lost"),
         (b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", "HTTP 404 at /link; is this a site's"),
         (b"HTTP/1.0 502 Bad Gateway\r\n\r\n<html>", "HTTP 502 at /link"),
         (b"HTTP/1.1 101 Switching Protocols\r\n\r\n", "the answer is not a WebSocket"),
