@@ -41,7 +41,7 @@ def test_the_oldest_former_name_makes_room_for_good():
 def test_a_former_name_counts_until_its_buffer_is_deleted():
     async def ending(world, hub, edge):
         def is_refused():
-            return edge.is_up and "pull over at most 2 links" in (edge.links.statuses()[0].error or "")
+            return edge.is_up and "pull over at most 2 links" in (next(edge.links.statuses()).error or "")
 
         await world.until(is_refused, "the third name is let in")
         hub.do(hub.vhost.delete_queue, hub.vhost.queues["crossdock.b.second"])
@@ -63,7 +63,7 @@ def test_a_push_waits_while_the_sites_other_links_have_too_many_receipts():
             first.publish()
         await world.settle()
         name = second.publish()
-        await world.until(lambda: "messages unsettled" in str(edge.links.statuses()), "the second link is let in")
+        await world.until(lambda: "messages unsettled" in str([*edge.links.statuses()]), "the second link is let in")
         edge.restart_with(shovels={"n": edge.file["shovels"]["n"]})
         await world.until(second.consumed, "the former link's receipts stay")
         assert [note.name for note in second.consumed()] == [name]
