@@ -18,6 +18,7 @@ from broker.store.dedup import DedupWindows
 from broker.store.journal import Journal
 from broker.store.pages import Pages
 from broker.store.records import Records
+from broker.store.retained_values import RetainedValues
 from broker.store.runs import record_run
 from broker.store.stream_chunks import ChunkStore
 
@@ -40,6 +41,7 @@ class Context:
         self.backpressure = Backpressure(limits, self.journal)
         self.dedup = DedupWindows(self.journal, self.records, lambda: self.backpressure.dedup_room)
         self.drops = Drops()
+        self.retained = RetainedValues(self.journal, self.backpressure, self.drops, self.spawn)
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self.chunk_store = ChunkStore(self.journal, self.loads, stream_limits)
