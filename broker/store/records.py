@@ -1,4 +1,4 @@
-"""Small named values: definitions, link receipts, retained messages and adapters' state."""
+"""Small named values: definitions, link receipts and adapters' state."""
 
 import logging
 from collections.abc import Callable, Iterator
