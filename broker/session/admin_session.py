@@ -8,10 +8,8 @@ from msgspec.structs import replace
 
 from broker.access.authorizer import Authorizer, UserState
 from broker.model.identity import Identity
-from broker.model.message import Message
-from broker.model.settings import BUILT_IN_EXCHANGES, TOPIC_EXCHANGE, Binding, ExchangeSettings, QueueSettings, Use
+from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
-from broker.model.topic_syntax import REST
 from broker.routing.vhost import QUEUE_RECORD, Vhost, identity
 from broker.runtime.context import Context
 from broker.session.declare import TopologySession
@@ -88,7 +86,7 @@ class AdminSession(TopologySession):
             vhost.delete_queue(vhost.queues[name])
 
     def clear(self) -> int:
-        """Delete all that the vhost holds, since it is deleted itself. Returns how many messages that was."""
+        """Delete its queues, streams and exchanges, since the vhost is deleted. Returns how many messages that was."""
         vhost = self._vhost
         for buffer in self.federated_buffers():
             self.close_downstream(buffer)
@@ -100,11 +98,11 @@ class AdminSession(TopologySession):
                 vhost.unbind(edge)
             if exchange.name not in BUILT_IN_EXCHANGES:
                 vhost.delete_exchange(exchange)
-        for retained in vhost.retained.match(REST):
-            vhost.retained.set(vhost.retained.versioned(Message(TOPIC_EXCHANGE, retained.key, b"", retain=True)))
-            self._context.drops.count("vhost deleted")
-            count += 1
         return count
+
+    async def clear_retained(self) -> int:
+        """Likewise for its retained values, which may be too many for one step."""
+        return await self._vhost.retained.clear()
 
     # What links keep here
 

@@ -1,10 +1,10 @@
 """What a federated link may do at this site. A `LinkSession` hands these out."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Final, Protocol
 
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
 from broker.access.acl import EVERY_KEY, within
 from broker.access.authorizer import Authorizer
@@ -13,32 +13,32 @@ from broker.federation.outbound import Downstream, FederatedExchange
 from broker.model.errors import Reason, Refused
 from broker.model.federation import MAX_PATHS, TOPIC, Changes, has_passed
 from broker.model.identity import Right
-from broker.model.message import FederationHeader, FederationKind, Message, Version
+from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import REST
+from broker.routing import retained_comparison
 from broker.routing.exchange import Exchange
 from broker.routing.federate import Arrival
 from broker.routing.publish import ROUTED, PublishResult
-from broker.routing.retained import NO_VERSION
+from broker.routing.retained_comparison import Offer, Receiver
+from broker.routing.retained_copies import wait_for_room
+from broker.routing.retained_search import KeyCheck
 from broker.routing.vhost import Vhost
 from broker.runtime import trace_log
 from broker.runtime.context import Context
 
-# Keeps the list within a frame. Values beyond it are sent again and ignored.
-MAX_VERSIONS: Final = 100_000
 MAX_CLOCK: Final = 1 << 62  # a stored version has 64 bits, and each later value adds to it
 UNKNOWN_REASON: Final = "it is older than what this site remembers of those that came by other paths"
-
-Versions = dict[int, Version]  # by a digest of the key
 
 
 class Departures:
     """The sending end of a federated link: what the other site has interest in, and the retained values it lacks."""
 
-    def __init__(self, context: Context, vhost: Vhost, downstream: Downstream) -> None:
+    def __init__(self, context: Context, vhost: Vhost, downstream: Downstream, may_hear: KeyCheck) -> None:
         self._context = context
         self._vhost = vhost
         self._downstream = downstream
+        self._may_hear = may_hear
 
     @property
     def has_retained(self) -> bool:
@@ -65,17 +65,22 @@ class Departures:
         missed, self._downstream.lacks_retained = self._downstream.lacks_retained, False
         return missed
 
-    def send_newer_retained(self, theirs: Versions) -> None:
-        if not self.has_retained:  # the other site can send its versions unasked, on a link with no right to any
-            return
+    def send_newer_retained(self, receiver: Receiver) -> "asyncio.Task[None]":
+        """Cancel the task when the receiver will not answer."""
+        return self._context.spawn(self._compare(receiver))
+
+    async def _compare(self, receiver: Receiver) -> None:
+        if self.has_retained:
+            patterns = self._downstream.record.options.patterns or (REST,)
+            await retained_comparison.compare(self._vhost.retained, patterns, self._may_hear, receiver, self._send)
+
+    async def _send(self, values: list[Message]) -> None:
         vhost, downstream, state = self._vhost, self._downstream, self._context.journal.state
         buffer, options = vhost.queues.get(downstream.name), downstream.record.options
         if buffer is None or buffer.settings.max_length == 0:
             return
         max_bytes = buffer.settings.max_bytes
-        for message in vhost.retained.with_clears(options.patterns or (REST,)):
-            if (message.version or NO_VERSION) <= theirs.get(xxh3_64_intdigest(message.key), NO_VERSION):
-                continue
+        for message in values:
             federation_header = replace(
                 message.federation_header or FederationHeader(state.store_id, state.last_serial + 1),
                 kind=FederationKind.SNAPSHOT,
@@ -89,6 +94,7 @@ class Departures:
             copy = replace(message, federation_header=federation_header, attempt=state.last_serial + 1)
             if vhost.pipeline.enqueue(buffer, copy, True, True, 0) is PublishResult.REFUSED:
                 downstream.lacks_retained = True
+        await wait_for_room(self._context, buffer)
 
 
 class Gate(Protocol):
@@ -121,11 +127,16 @@ class Arrivals:
         self._federated.interest.add_audience(self._audience)
         return dict(self._audience.told)
 
-    def versions(self, patterns: Sequence[bytes]) -> Versions | None:
-        if self._exchange != TOPIC_EXCHANGE:
-            return None
-        known = self._vhost.retained.with_clears(patterns or (REST,))[:MAX_VERSIONS]
-        return {xxh3_64_intdigest(message.key): message.version for message in known if message.version}
+    def retained_differs(self, patterns: Sequence[bytes], first: bytes, last: bytes, digest: int) -> bool:
+        patterns = self._compared(patterns)
+        return bool(patterns) and retained_comparison.differs(self._vhost.retained, patterns, first, last, digest)
+
+    def retained_lacking(self, patterns: Sequence[bytes], offer: Offer) -> list[int]:
+        return retained_comparison.lacking(self._vhost.retained, self._compared(patterns), offer)
+
+    def _compared(self, patterns: Sequence[bytes]) -> Sequence[bytes]:
+        """The patterns of the retained values about which the other site may ask."""
+        return (patterns or (REST,)) if self._exchange == TOPIC_EXCHANGE else ()
 
     def take_batch(self, messages: list[Message], which: range, needs_route: bool) -> list[PublishResult]:
         """Like `LinkSession.publish_batch`. What is new from one origin goes together, and any other alone."""
@@ -233,10 +244,10 @@ class RestrictedArrivals(Arrivals):
         self._is_watching, self._behind = True, {}
         return self._narrowed(super().watch(site, patterns, lambda changes: tell(self._narrowed(changes))))
 
-    def versions(self, patterns: Sequence[bytes]) -> Versions | None:
+    def _compared(self, patterns: Sequence[bytes]) -> Sequence[bytes]:
         if not self._is_watching:
-            return None
-        return super().versions(federable(self._authorizer, Right.WRITE, self._exchange, patterns))
+            return ()
+        return super()._compared(federable(self._authorizer, Right.WRITE, self._exchange, patterns))
 
     def take(self, message: Message) -> PublishResult:
         try:

@@ -4,7 +4,8 @@ Every call takes effect at once and raises `Refused` where it may not. None is d
 or `stored` returns, so only then may a client be told that it succeeded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec import structs
 
@@ -16,7 +17,10 @@ from broker.model.settings import TOPIC_EXCHANGE, Binding
 from broker.queues.subscription import ConsumeOptions, Consumer, Subscription
 from broker.routing.exchange import Exchange, Listener, LiveSubscription, Place
 from broker.routing.publish import ROUTED, PublishResult
+from broker.routing.retained_copies import RetainedCopy
+from broker.routing.retained_search import KeyCheck, RetainedSearch, is_at_hand, load_first_part
 from broker.routing.vhost import Vhost
+from broker.runtime.backpressure import Holder
 from broker.runtime.context import Context
 from broker.session.declare import TopologySession
 from broker.session.delivery import LiveSubscriptions, QueueFilter
@@ -107,7 +111,9 @@ class Session(TopologySession):
         """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
         if not self._context.backpressure.disk_shares.cause:
             return ""
-        return self._obstacle(self._pipeline.places_of(message), message, is_link)
+        retained: list[Holder] = [self._vhost.retained] if self._vhost.retained.would_grow(message) else []
+        obstacle = self._context.backpressure.disk_shares.obstacle(retained, is_link)
+        return obstacle or self._obstacle(self._pipeline.places_of(message), message, is_link)
 
     def first_obstacle(self, messages: list[Message]) -> str:
         return next(filter(None, map(self.obstacle, messages)), "")
@@ -225,19 +231,51 @@ class Session(TopologySession):
         """Hear what is published to the queue name in the live subscription's `name`."""
         return self._live_subscriptions.open_reply(listener)
 
-    def retained(self, pattern: bytes, with_clears: bool = False) -> list[Message]:
-        """Those that the user may read."""
-        retained = self._vhost.retained
-        found = retained.with_clears([pattern]) if with_clears else retained.match(pattern)
+    def search_retained(
+        self, patterns: Sequence[bytes], shows: KeyCheck | None = None, is_subscriber: bool = True
+    ) -> RetainedSearch:
+        """For those that the user may read. Open it in the step that subscribes to the live messages."""
+        search = RetainedSearch(
+            self._vhost.retained, self._readable(patterns), self._key_check(shows), is_subscriber=is_subscriber
+        )
         if self._authorizer.is_restricted:
-            found = [
-                message
-                for message in found
-                if self.may_hear(structs.replace(message, more_keys=(), federation_header=None))
-            ]
-            for message in found:
-                self._authorizer.note_given(message)
-        return found
+            search.on_taken = self._authorizer.note_given
+        return search
+
+    def has_retained_at_hand(self, patterns: Sequence[bytes]) -> bool:
+        """Whether the first part of these values could be given in this step. If not, `load_retained` sees to it."""
+        return is_at_hand(self._vhost.retained, self._readable(patterns))
+
+    async def load_retained(self, patterns: Sequence[bytes]) -> None:
+        """Before subscribing, so that a subscription to few values gets them all as they are at its start."""
+        await load_first_part(self._vhost.retained, self._readable(patterns))
+
+    def copy_retained(self, queue: str, copy: RetainedCopy, shows: KeyCheck | None = None) -> None:
+        """Put those that the user may read in a queue. What is not at hand follows, also if the session ends."""
+        if copy.patterns and self._vhost.retained.has_any():
+            self._authorizer.check_queue(Right.WRITE, queue)
+            copy = structs.replace(copy, patterns=self._readable(copy.patterns))
+            self._vhost.retained_copies.begin(self._queue(queue), copy, self._key_check(shows))
+
+    def cancel_retained_copy(self, queue: str, name: bytes) -> None:
+        self._authorizer.check_queue(Right.WRITE, queue)
+        if (found := self._vhost.queues.get(queue)) is not None:
+            self._vhost.retained_copies.cancel(found, name)
+
+    def _readable(self, patterns: Sequence[bytes]) -> tuple[bytes, ...]:
+        parts: list[bytes] = []
+        for pattern in patterns:
+            with suppress(Refused):
+                parts += self._authorizer.readable(TOPIC_EXCHANGE, pattern, True)
+        return tuple(parts)
+
+    def _key_check(self, shows: KeyCheck | None) -> KeyCheck | None:
+        if not self._authorizer.is_restricted:
+            return shows
+        return lambda key: (shows is None or shows(key)) and self.may_hear_key(key)
+
+    def may_hear_key(self, key: bytes) -> bool:
+        return self.may_hear(Message(TOPIC_EXCHANGE, key, b""))
 
     def retained_count(self) -> int:
         return len(self._vhost.retained)

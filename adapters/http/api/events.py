@@ -17,7 +17,7 @@ from adapters.http.urls import QueryOptions, name_in, topic_pattern
 from adapters.link.specs import join_address
 from adapters.transport.connections import CloseReason
 from adapters.transport.text import text_bytes
-from broker.api import Peer, Session
+from broker.api import Peer, RetainedSearch, Session
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
 
@@ -59,6 +59,9 @@ class EventResponse(Response):
         """What is due. Each is asked for once the client has room for it."""
         raise NotImplementedError
 
+    async def _load(self) -> None:
+        """Read what `_chunks` needs from the store."""
+
     def _ended(self) -> None:
         """The response is over, however it ended."""
 
@@ -79,6 +82,7 @@ class EventResponse(Response):
                 await _write(send, b"retry: 1000\n%b\n" % self._opening)
                 while not has_left():
                     self._wake.clear()
+                    await self._load()
                     is_last = self._limits.is_stopping or self._is_finished
                     if login.has_expired:
                         error = event({"error": login.ending, "code": "login"}, b"error")
@@ -134,15 +138,15 @@ class Subscribing:
         # As in MQTT, a leading wildcard does not match the site's own topics.
         hidden = (b"$",) if name_in(request, "topic")[0] in "+#" else ()
         session = await self._logins.connect(request, options.text("vhost"))
-        return self._open(session, TOPIC_EXCHANGE, pattern, hidden, wants_retained)
+        return await self._open(session, TOPIC_EXCHANGE, pattern, hidden, wants_retained)
 
     async def to_exchange(self, request: Request) -> Response:
         options = QueryOptions(request, ("key", "vhost"))
         exchange, key = name_in(request, "exchange"), options.text("key")
         session = await self._logins.connect(request, options.text("vhost"))
-        return self._open(session, exchange, None if key is None else text_bytes(key), (), False)
+        return await self._open(session, exchange, None if key is None else text_bytes(key), (), False)
 
-    def _open(
+    async def _open(
         self, session: Session, exchange: str, pattern: bytes | None, hidden: tuple[bytes, ...], wants_retained: bool
     ) -> Response:
         try:
@@ -153,14 +157,22 @@ class Subscribing:
             if len(pattern) > MAX_PATTERN:
                 raise invalid(f"the pattern is longer than the limit of {MAX_PATTERN} bytes")
             session.check_subscribe(exchange, pattern)
-            retained = session.retained(pattern) if wants_retained else []
             stream = _LiveEvents(self._limits, session, self._encoder, hidden)
-            stream.retained = [message for message in reversed(retained) if not message.key.startswith(hidden)]
+            if wants_retained and not session.has_retained_at_hand([pattern]):
+                await session.load_retained([pattern])
             session.subscribe_live(exchange, pattern, stream.hear)
+            if wants_retained:
+                stream.begin_with(session.search_retained([pattern], stream.shows, is_subscriber=False))
         except BaseException:
             session.close()
             raise
         return stream
+
+
+def _retained_event(message: Message) -> bytes:
+    delivery = to_delivery(message)
+    delivery.retained = True
+    return event(delivery)
 
 
 class _Encoder:
@@ -186,13 +198,20 @@ class _LiveEvents(EventResponse):
         super().__init__(limits, session)
         self._encoder = encoder
         self._hidden = hidden
-        self.retained: list[Message] = []  # they go ahead of the live ones, from the end
+        self._search: RetainedSearch | None = None  # all its values go ahead of the live messages
+        self._retained: list[Message] = []  # the part that is due
         self._events: list[bytes] = []
         self._waiting_bytes = self._sending_bytes = 0
         self._dropped = 0
 
+    def shows(self, key: bytes) -> bool:
+        return not key.startswith(self._hidden)
+
+    def begin_with(self, search: RetainedSearch) -> None:
+        self._search, self._retained = search, search.take()
+
     def hear(self, message: Message) -> bool:
-        if message.key.startswith(self._hidden):
+        if not self.shows(message.key):
             return False
         # Once dropping, go on until the reader has been told, so that the notice stands where the gap is.
         if self._dropped or self._waiting_bytes + self._sending_bytes > self._connections.unsent_limit:
@@ -205,19 +224,26 @@ class _LiveEvents(EventResponse):
         self._wake.set()
         return True
 
+    async def _load(self) -> None:
+        if self._search is not None and not self._search.is_done and not self._retained:
+            await self._search.load()
+            self._retained = self._search.take()
+
     def _ended(self) -> None:
         self._encoder.forget()
+        if self._search is not None:
+            self._search.close()
         if self._events:
             self._limits.broker.drops.count("subscriber left", number=len(self._events))
 
     def _chunks(self) -> Iterator[bytes]:
-        while self.retained and not (self._limits.is_stopping or self._session.is_closed):
-            chunk = bytearray()
-            while self.retained and len(chunk) < BYTES_PER_WRITE:
-                delivery = to_delivery(self.retained.pop())
-                delivery.retained = True
-                chunk += event(delivery)
-            yield bytes(chunk)
+        if self._session.is_closed:
+            return
+        part, self._retained = self._retained, []
+        yield from self._pieces(b"".join(map(_retained_event, part)))
+        if self._search is not None and not self._search.is_done and not self._limits.is_stopping:
+            self._wake.set()
+            return
         if self._session.is_closed:
             return
         if self._dropped:

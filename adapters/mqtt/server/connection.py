@@ -237,7 +237,7 @@ class MqttConnection:
         elif kind == codes.PUBCOMP:
             client.deliveries.completed(decode_ack(data, start, end, level)[0])
         elif kind == codes.SUBSCRIBE:
-            client.subscriptions.subscribe(codec.decode_subscribe(Reader(data, start, end), level))
+            return client.subscriptions.subscribe(codec.decode_subscribe(Reader(data, start, end), level))
         elif kind == codes.UNSUBSCRIBE:
             client.subscriptions.unsubscribe(*codec.decode_unsubscribe(Reader(data, start, end), level))
         elif kind == codes.PINGREQ:

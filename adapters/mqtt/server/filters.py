@@ -37,7 +37,7 @@ UNMATCHED: Final = Grant(1)
 class SessionFilter:
     """A topic filter that a session has subscribed to, with its options. Raises ProtocolError for an invalid one."""
 
-    __slots__ = ("grant", "has_wildcards", "hides_dollar", "is_shared", "is_system", "no_local", "pattern", "text")
+    __slots__ = ("grant", "hides_dollar", "is_shared", "is_system", "no_local", "pattern", "text")
 
     def __init__(self, text: bytes, qos: int, no_local: bool, keeps_retain: bool, identifier: int) -> None:
         self.text = text
@@ -51,7 +51,6 @@ class SessionFilter:
                 raise ProtocolError(INVALID_FILTER, f"the filter {shown(text)} is not `$share/GROUP/FILTER`")
         _check_levels(text, topics)
         self.pattern = to_key_pattern(topics, TopicSyntax.TOPIC)
-        self.has_wildcards = b"+" in topics or b"#" in topics
         self.hides_dollar = topics.startswith((b"+", b"#"))
         self.is_system = is_system(self.pattern)
 
@@ -141,8 +140,12 @@ def merge(overlapping: list[SessionFilter]) -> Grant:
 
 def addressed(message: Message, grant: Grant, ttl_ms: int) -> Message:
     """A copy that carries its grant through the session's queue, for one that is due to one filter alone."""
+    return replace(message, exchange=address_of(grant), ttl_ms=ttl_ms)
+
+
+def address_of(grant: Grant) -> str:
     numbers = (grant.qos, int(grant.keeps_retain), *grant.identifiers)
-    return replace(message, exchange=ADDRESSED + ".".join([str(number) for number in numbers]), ttl_ms=ttl_ms)
+    return ADDRESSED + ".".join([str(number) for number in numbers])
 
 
 def grant_within(message: Message) -> Grant:

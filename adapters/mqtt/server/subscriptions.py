@@ -1,6 +1,5 @@
 """One connection's subscriptions: live for QoS 0, a binding to the session's queue for more, and retained messages."""
 
-import asyncio
 import logging
 from functools import partial
 from typing import Final
@@ -11,19 +10,17 @@ from adapters.mqtt import codes
 from adapters.mqtt.codec import Subscribe, TopicFilter, encode_suback, encode_unsuback
 from adapters.mqtt.codes import V5, ProtocolError
 from adapters.mqtt.server.delivery import Deliveries
-from adapters.mqtt.server.filters import UNMATCHED, Grant, SessionFilter, addressed, merge
+from adapters.mqtt.server.filters import UNMATCHED, SessionFilter, merge
+from adapters.mqtt.server.replays import Replays
 from adapters.mqtt.server.sessions import ClientSession, binding_of
 from adapters.mqtt.server.writer import PublishWriter
 from broker.api import LiveSubscription, Session
 from broker.model.errors import Refused
-from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 
 log = logging.getLogger("crossdock.clients")
 
-_RETAINED_PER_TURN: Final = 2000
-_RETAINED_COST_PER_TURN: Final = 256 << 10
 _ALWAYS: Final = 0
 _IF_NEW: Final = 1
 
@@ -40,9 +37,7 @@ class Subscriptions:
         self._filters = session.filters
         self._writer = writer
         self._live_subscriptions: dict[bytes, LiveSubscription] = {}
-        self._retained: dict[bytes, tuple[Message, Grant]] = {}  # by key, those for QoS 0 that are still to be sent
-        self._retained_allowance = _RETAINED_COST_PER_TURN
-        self._searched = 0  # retained messages, since the loop last had a turn
+        self._replays = Replays(core, session, writer, self.deliveries)
 
     def resume(self) -> None:
         """Take up what the session had, as far as its user still may."""
@@ -58,12 +53,16 @@ class Subscriptions:
                 log.warning("MQTT session %r lost a subscription: %s", session.name, refusal.text)
                 if each.is_shared:
                     self._registry.queues.leave_share(each)
+                self._replays.cancel(each.text)
                 self._filters.remove(each.text)
                 session.save()
             else:
                 self._listen(each)
 
-    def subscribe(self, packet: Subscribe) -> None:
+    def subscribe(self, packet: Subscribe) -> bool:
+        """False if the packet must be offered again."""
+        if self._replays.must_load(packet):
+            return False
         limits = self._writer.limits
         results: list[int] = []
         replays: list[SessionFilter] = []
@@ -87,10 +86,13 @@ class Subscriptions:
                 ):
                     replays.append(new)
         self._answer(encode_suback(limits.level, packet.packet_id, results, limits.problem(problem, len(results))))
-        replays.reverse()
-        self._replay_some(replays)
-        if self._searched > _RETAINED_PER_TURN:
-            self._connection.hold(self._replay_slowly(replays))
+        for new in replays:
+            if new.is_system:
+                self._replay_sys_topics(new)
+            else:
+                self._replays.begin(new)
+        self._replays.send()
+        return True
 
     def unsubscribe(self, packet_id: int, texts: list[bytes]) -> None:
         results = [self._remove(text) for text in texts]
@@ -98,14 +100,12 @@ class Subscriptions:
 
     def writable(self) -> None:
         self.deliveries.wake()
-        self._send_retained()
+        self._replays.send()
 
     def close(self) -> None:
         self._registry.sys_topics.unwatch(self._hear_sys_topic)
         self.deliveries.close()
-        if self._retained:
-            self._writer.drop("it left before its retained messages were sent", len(self._retained))
-            self._retained.clear()
+        self._replays.close()
 
     def _answer(self, packet: bytes) -> None:
         pending = self._writer.pending
@@ -168,6 +168,7 @@ class Subscriptions:
         elif old.needs_binding():
             self._core.unbind_granted(binding_of(old, self._session.queue))
         self._close_live_subscription(text)
+        self._replays.cancel(text)
         self._filters.remove(text)
         self._session.save()
         return codes.SUCCESS
@@ -183,8 +184,7 @@ class Subscriptions:
             own = self._filters.by_text.get(text)
             grant = None if own is None else own.grant
         if grant is not None and not grant.qos and grant.leader == text:
-            if self._retained and message.key in self._retained:  # the older value must not arrive last
-                self._writer.send_at_most_once(*self._retained.pop(message.key))
+            self._replays.note_heard(message)
             self._writer.send_at_most_once(message, grant)
         return True
 
@@ -193,57 +193,8 @@ class Subscriptions:
         if found and self._core.may_hear(message):
             self._writer.send_at_most_once(message, merge(found))
 
-    def _replay_some(self, replays: list[SessionFilter]) -> None:
-        while replays and self._searched <= _RETAINED_PER_TURN:
-            self._replay(replays.pop())
-
-    async def _replay_slowly(self, replays: list[SessionFilter]) -> None:
-        """A search may visit every retained message, so other clients get turns between the searches."""
-        while self._searched > _RETAINED_PER_TURN:
-            await (self._core.stored() if self._session.queue else asyncio.sleep(0))
-            self._searched = 0
-            if self._core.is_closed or self._registry.queues.is_lost(self._session):
-                return
-            self._replay_some(replays)
-
-    def _replay(self, new: SessionFilter) -> None:
+    def _replay_sys_topics(self, new: SessionFilter) -> None:
         grant = replace(new.grant, keeps_retain=True)
-        if new.is_system:
-            for message in self._registry.sys_topics.current():
-                if new in self._filters.match(message.key) and self._core.may_hear(message):
-                    self._writer.send_at_most_once(message, grant)
-            return
-        self._searched += self._core.retained_count() if new.has_wildcards else 1
-        found = [message for message in self._core.retained(new.pattern) if new.shows(message.key)]
-        for message in found:
-            # It takes the way that later messages on its topic will take, or they could overtake it.
-            if grant.qos or (self._session.queue and any(each.grant.qos for each in self._filters.match(message.key))):
-                self._core.send_to_queue(self._session.queue, addressed(message, grant, message.ttl_ms))
-            else:
-                self._retained[message.key] = message, grant
-        self._send_retained()
-
-    def _send_retained(self) -> None:
-        """A part in each turn, and only while the client reads, so that none is lost however many there are."""
-        if not self._retained or self._retained_allowance <= 0 or self._connection.is_congested:
-            return
-        if self._writer.pending.size > _RETAINED_COST_PER_TURN:
-            self._retained_allowance = 0
-            self.deliveries.flush()
-            self._core.after_commit(self._send_more_retained)
-            return
-        sent: list[bytes] = []
-        for key, (message, grant) in self._retained.items():
-            if packet := self._writer.encode(message, grant, 0, 0, message.ttl_ms):
-                self._writer.pending.follow(packet)
-            sent.append(key)
-            self._retained_allowance -= memory_cost(message)
-            if self._retained_allowance <= 0:
-                self._registry.soon(self._send_more_retained)
-                break
-        for key in sent:
-            del self._retained[key]
-
-    def _send_more_retained(self) -> None:
-        self._retained_allowance = _RETAINED_COST_PER_TURN
-        self._send_retained()
+        for message in self._registry.sys_topics.current():
+            if new in self._filters.match(message.key) and self._core.may_hear(message):
+                self._writer.send_at_most_once(message, grant)

@@ -75,8 +75,11 @@ async def delete_vhost(call: Call) -> Response:
     vhost = call.vhost
     if vhost in call.site.routes.vhosts:
         raise owned_by_file(f"the vhost {shown(vhost)}")
+    admin = call.site.broker.admin(vhost)
+    # First, so that a crash midway leaves no values for a later vhost of this name. Clients may retain more meanwhile.
+    count = await admin.clear_retained()
     call.site.authenticator.remove_vhost(vhost)
-    count = call.site.broker.admin(vhost).clear()
+    count += admin.clear() + await admin.clear_retained()
     log.warning("user %r deleted the vhost %r; messages in it: %d", call.who.user, vhost, count)
     return await call.done()
 
