@@ -20,6 +20,7 @@ from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place, tak
 from broker.routing.federate import VhostFederation
 from broker.routing.publish import PublishPipeline
 from broker.routing.retained import Retained
+from broker.routing.retained_copies import RetainedCopies
 from broker.routing.router import Router
 from broker.runtime.context import Context
 from broker.streams.agenda import Agenda
@@ -62,6 +63,7 @@ class Vhost:
         self.pipeline = PublishPipeline(
             context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter
         )
+        self.retained_copies = RetainedCopies(context, self.retained, self.pipeline)
         self.dead_letters = DeadLettering(context, self)
         self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
         self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
