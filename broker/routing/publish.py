@@ -101,6 +101,8 @@ class PublishPipeline:
         route = exchange.routes.get(message.key)
         if route is None or not route.takes_anything or message.retain or message.more_keys:
             return self._publish_with_care(exchange, message, keep, linked, ())
+        if self._retained.subscribers and self._retained.is_awaited(exchange.name, message.key, route.queues):
+            return self._publish_with_care(exchange, message, keep, linked, ())
         buffers = (
             self._federation.buffers_for(route.federated_exchanges, message, False)
             if route.federated_exchanges
@@ -240,6 +242,9 @@ class PublishPipeline:
         flags |= RETAINED if retains and has_room else 0
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
         is_refused = outcome is PublishResult.REFUSED
+        has_passed = outcome is not PublishResult.DUPLICATE and not (is_refused and (linked or screening.marks))
+        if has_passed and not retains and self._retained.is_awaited(exchange.name, message.key, queues):
+            self._retained.note_overtaken(message.key)
         # Unless it is all or none, the queues with room have the value, and other sites will retain it.
         if retains and not (is_refused and (linked or screening.marks or screening.is_undecided)):
             if has_room:
