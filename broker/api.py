@@ -18,6 +18,9 @@ from broker.queues.subscription import (
 )
 from broker.routing.exchange import LiveSubscription
 from broker.routing.publish import ROUTED, PublishResult
+from broker.routing.retained_comparison import MOST_OFFERED, Offer
+from broker.routing.retained_copies import RetainedCopy
+from broker.routing.retained_search import RetainedSearch
 from broker.runtime.in_flight import InFlightShare
 from broker.runtime.token_bucket import TokenBucket
 from broker.session.admin_session import AdminSession

@@ -14,8 +14,8 @@ from broker.model.identity import Credentials, Identity, IdentityProvider
 from broker.model.settings import DedupSettings, Limits
 from broker.model.stream_settings import StreamLimits
 from broker.restore import restore
-from broker.routing.exchange import Place
 from broker.routing.vhost import Vhost
+from broker.runtime.backpressure import Holder
 from broker.runtime.context import Context
 from broker.runtime.trace_log import LinkTrace
 from broker.session.admin_session import AdminSession
@@ -239,8 +239,9 @@ class Broker:
             self._vhosts[name] = Vhost(self._context, name)
         return self._vhosts[name]
 
-    def _places(self) -> list[Place]:
-        return [place for vhost in self._vhosts.values() for place in vhost.places()]
+    def _places(self) -> list[Holder]:
+        places: list[Holder] = [place for vhost in self._vhosts.values() for place in vhost.places()]
+        return places + [vhost.retained for vhost in self._vhosts.values()]
 
     async def _keep_time(self) -> None:
         clock, ticks = self.clock, 0

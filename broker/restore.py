@@ -14,8 +14,9 @@ from broker.model.settings import DEFAULT_VHOST, Binding, ExchangeSettings, Queu
 from broker.model.stream_settings import StreamSettings
 from broker.queues.delivered import DELIVERED_RECORD, DeliveredRecord
 from broker.queues.queue import Queue
-from broker.routing import retained
 from broker.routing.federate import restore_federation
+from broker.routing.retained import restore_retained
+from broker.routing.retained_copies import restore_copies
 from broker.routing.vhost import BINDING_RECORD, EXCHANGE_RECORD, QUEUE_RECORD, QueueRecord, Vhost
 from broker.runtime.context import Context
 from broker.store.pages import Page, recover_pages
@@ -65,10 +66,10 @@ async def restore(context: Context, vhost_named: Callable[[str], Vhost]) -> None
         else:
             records.put(BINDING_RECORD, key, None)
     restore_federation(records, lambda name: vhost_named(name).federation)
-    for key, value in records.take(retained.RECORD_KIND).items():
-        vhost_named(keyed(key)[0]).retained.restore(value)
     for vhost, queue, own in released:
         await _migrate(vhost, queue, own)
+    await restore_retained(context, lambda name: vhost_named(name).retained)
+    restore_copies(context, lambda name: (vhost_named(name).retained_copies, vhost_named(name).queues.values()))
 
 
 async def _restore_streams(context: Context, vhost_named: Callable[[str], Vhost]) -> None:
