@@ -4,8 +4,9 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
+from broker.api import MOST_OFFERED
 from broker.model.federation import MAX_SELECTOR_BYTES, InterestPaths
-from broker.model.message import Version
+from broker.model.message import Key, Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]
 
@@ -31,14 +32,28 @@ class InterestComplete(_Control, tag=3):
     """To the source: what was wanted before the first `InterestChange`, and not named since, is no longer wanted."""
 
 
-class AskVersions(_Control, tag=4):
-    """To the destination."""
+class RetainedDigest(_Control, tag=4):
+    """To the destination: do its retained values and clears from one key to another have other versions than these?"""
+
+    number: int
+    first: Key
+    last: Key
+    digest: int
 
 
-class Versions(_Control, tag=5):
-    """To the source: the retained values and clears that the destination has."""
+class RetainedOffer(_Control, tag=7):
+    """To the destination: which of these does it lack? The keys are in order."""
 
-    known: dict[int, Version]
+    number: int
+    versions: Annotated[list[tuple[Key, Version]], Meta(max_length=MOST_OFFERED)]
+
+
+class RetainedAnswer(_Control, tag=5):
+    """To the source, for the digest or the offer of this number."""
+
+    number: int
+    differs: bool = False
+    lacking: Annotated[list[int], Meta(max_length=MOST_OFFERED)] = []  # places in the offer
 
 
 class Credit(_Control, tag=6):
@@ -47,7 +62,7 @@ class Credit(_Control, tag=6):
     messages: Annotated[int, Meta(ge=0)]
 
 
-Control = Greeting | InterestChange | InterestComplete | AskVersions | Versions | Credit
+Control = Greeting | InterestChange | InterestComplete | RetainedDigest | RetainedOffer | RetainedAnswer | Credit
 
 
 class ControlReceiver(Protocol):

@@ -151,7 +151,8 @@ class LinkSession(Session):
             options = replace(options, patterns=federable(self._authorizer, Right.READ, exchange, options.patterns))
         if self._is_own_buffer(buffer):
             self.adopt(buffer, exchange)
-        return Departures(self._context, self._vhost, self._vhost.federation.open_downstream(buffer, exchange, options))
+        downstream = self._vhost.federation.open_downstream(buffer, exchange, options)
+        return Departures(self._context, self._vhost, downstream, self.may_hear_key)
 
     def arrivals(self, exchange: str, reply_buffer: str) -> Arrivals:
         check_federable(exchange)
@@ -218,10 +219,6 @@ class LinkSession(Session):
         queue, runs = self._queue(name), self._context.runs
         floor = queue.floor(reader)
         return History(str(queue.number), runs, [(first, min(last, floor)) for first, last in runs if first <= floor])
-
-    def send_again(self, queue: str, message: Message) -> None:
-        """As a new attempt, which no dedup stops."""
-        self.send_to_queue(queue, replace(message, attempt=self._context.journal.state.last_serial + 1))
 
     def _is_own_buffer(self, name: str) -> bool:
         return self._authorizer.is_link and name.startswith(f"{SITE_BUFFERS}{self._authorizer.client}.")

@@ -14,7 +14,17 @@ from adapters.link.contract import (
     SourceListener,
     SourceReport,
 )
-from adapters.link.control import AskVersions, Control, Credit, Greeting, InterestChange, InterestComplete, Versions
+from adapters.link.control import (
+    Control,
+    Credit,
+    Greeting,
+    InterestChange,
+    InterestComplete,
+    RetainedAnswer,
+    RetainedDigest,
+    RetainedOffer,
+)
+from adapters.link.local.comparing import Comparing
 from adapters.link.local.queue import LocalDestination, LocalSource
 from broker.api import LAST_RESORT, Arrivals, Departures, Entry, PublishResult
 from broker.model.errors import Refused
@@ -41,6 +51,7 @@ class FederatedExchangeSource(LocalSource):
     _unconfirmed: Changes
     # Retained values are compared once the backlog of that moment has passed, since it may hold the newer ones.
     _until_comparing: int | None = None
+    _comparing: Comparing | None = None
     _dropped = 0
 
     async def open(self, listener: SourceListener) -> SourceInfo:
@@ -48,7 +59,12 @@ class FederatedExchangeSource(LocalSource):
         if self._site:
             self._session.set_buffer(self._queue, spec.buffer, [])
         self._departures = self._session.departures(self._queue, spec.exchange or "", spec.federating or Federating())
+        self._comparing = Comparing(self._departures, listener.send_control)
         return await super().open(listener)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_comparing()
 
     def receive_control(self, control: Control) -> None:
         departures = self._departures
@@ -56,6 +72,7 @@ class FederatedExchangeSource(LocalSource):
             departures.set_peer(control.site)
         elif isinstance(control, InterestChange):
             if control.is_first:
+                self._stop_comparing()  # its destination has gone
                 self._unconfirmed = departures.wanted()
                 self._until_comparing = super().report().backlog
             for selector in control.changes:
@@ -65,8 +82,8 @@ class FederatedExchangeSource(LocalSource):
         elif isinstance(control, InterestComplete):
             departures.set_interest(dict.fromkeys(self._unconfirmed, ()))
             self._unconfirmed = {}
-        elif isinstance(control, Versions):
-            departures.send_newer_retained(control.known)
+        elif isinstance(control, RetainedAnswer) and self._comparing is not None:
+            self._comparing.receive(control)
 
     def settle(self, serials: list[int]) -> None:
         super().settle(serials)
@@ -90,10 +107,16 @@ class FederatedExchangeSource(LocalSource):
         super()._pass_on(entries)
 
     def _compare_if_due(self) -> None:
-        if self._is_open and self._until_comparing is not None and self._until_comparing <= 0:
+        """One that is under way ends first, or the last keys might never have their turn."""
+        comparing, is_due = self._comparing, self._until_comparing is not None and self._until_comparing <= 0
+        if self._is_open and is_due and comparing is not None and not comparing.is_running:
             self._until_comparing = None
             if self._departures.has_retained:
-                self._listener.send_control(AskVersions())
+                comparing.start(self._compare_if_due)
+
+    def _stop_comparing(self) -> None:
+        if self._comparing is not None:
+            self._comparing.stop()
 
     def _keep_buffer(self) -> None:
         """It has no bindings to keep."""
@@ -119,8 +142,12 @@ class FederatedExchangeDestination(LocalDestination):
             interest = {} if options.only_replies else watch(control.site, options.patterns, self._send_interest)
             self._send_interest(interest, is_first=True)
             self._grace = self._broker.clock.call_at(self._broker.started_at + GRACE_MS, self._end_grace)
-        elif isinstance(control, AskVersions) and (known := self._arrivals.versions(options.patterns)) is not None:
-            self._listener.send_control(Versions(known))
+        elif isinstance(control, RetainedDigest):
+            differs = self._arrivals.retained_differs(options.patterns, control.first, control.last, control.digest)
+            self._listener.send_control(RetainedAnswer(control.number, differs))
+        elif isinstance(control, RetainedOffer):
+            lacking = self._arrivals.retained_lacking(options.patterns, control.versions)
+            self._listener.send_control(RetainedAnswer(control.number, bool(lacking), lacking))
 
     def close(self) -> None:
         super().close()

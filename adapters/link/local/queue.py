@@ -27,6 +27,7 @@ from broker.api import (
     InFlightShare,
     LinkSession,
     PublishResult,
+    RetainedCopy,
     Session,
     Subscription,
 )
@@ -48,13 +49,11 @@ def buffer_bindings(buffer: str, spec: SourceSpec) -> list[Binding]:
 
 def copy_retained(session: LinkSession, buffer: str, spec: SourceSpec) -> None:
     """For a new buffer, so that the other side starts from the current values."""
-    for message in _retained(session, spec, False):
-        session.send_to_queue(buffer, message)
+    session.copy_retained(buffer, RetainedCopy(b"first", _retained_patterns(spec)))
 
 
-def _retained(session: LinkSession, spec: SourceSpec, with_clears: bool) -> list[Message]:
-    keys = (spec.keys or (b"#",)) if spec.exchange == TOPIC_EXCHANGE else ()
-    return list({message.key: message for key in keys for message in session.retained(key, with_clears)}.values())
+def _retained_patterns(spec: SourceSpec) -> tuple[bytes, ...]:
+    return tuple(spec.keys or (b"#",)) if spec.exchange == TOPIC_EXCHANGE else ()
 
 
 def _cost_of(deliveries: list[Delivery]) -> int:
@@ -249,8 +248,9 @@ class LocalSource(ClaimingSource):
 
     def send_retained(self, with_clears: bool) -> None:
         if self._is_open and self._spec.federating is None:  # a federation compares versions instead
-            for message in _retained(self._session, self._spec, with_clears):
-                self._session.send_again(self._queue, message)
+            name, patterns = b"with clears" if with_clears else b"again", _retained_patterns(self._spec)
+            copy = RetainedCopy(name, patterns, with_clears=with_clears, is_new_attempt=True)
+            self._session.copy_retained(self._queue, copy)
 
     def report(self) -> SourceReport:
         depth, exchange, trouble = self._session.depth(self._queue), self._spec.exchange, ""
