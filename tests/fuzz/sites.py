@@ -14,7 +14,14 @@ import zstandard
 from msgspec import json, msgpack
 
 from adapters.link.contract import EndLocation, LinkError, Nack, NackReason, SourceReport, Stamp
-from adapters.link.control import AskVersions, Credit, InterestChange, InterestComplete, Versions
+from adapters.link.control import (
+    Credit,
+    InterestChange,
+    InterestComplete,
+    RetainedAnswer,
+    RetainedDigest,
+    RetainedOffer,
+)
 from adapters.site import codec, frames
 from adapters.site.codec import checksum
 from broker.model.federation import InterestPath
@@ -42,6 +49,7 @@ _LINKS = {
     "federates": f"federation: {{a: {{remote: far, topic: 's/#', direction: both, {_RETRY}}}}}",
 }
 _TRAFFIC = encode([talks.AMQP_LOGIN, *[talks.amqp_publish("amq.topic", f"s.{key}") for key in "abc"]])
+_QUESTIONS = (RetainedDigest(1, b"a", b"z", 5), RetainedOffer(2, [(b"a", (1, "a"))]))
 _RETAINED = encode(talks.mqtt_talk(5)[:4])
 _READERS = [encode([talks.AMQP_LOGIN, talks.amqp_consume(queue, 2)]) for queue in ("q", "dead")]
 
@@ -251,7 +259,7 @@ _DIALLER = [
     _pushing(
         frames.Offer("l", None, "amq.topic", False, "store", Federating((b"s.#",), 3)),
         _AS_FEDERATION,
-        [_on(2, frames.Aside(AskVersions()))],
+        [_on(2, frames.Aside(note)) for note in _QUESTIONS],
     ),
     _pushing(frames.Offer("l", "dead", None, False, "store", Federating())),
     _pulling("copy"),
@@ -261,7 +269,7 @@ _DIALLER = [
     _pulling(
         exchange="amq.topic",
         federating=Federating((b"s.#",)),
-        more=[_on(2, frames.Aside(note)) for note in (_INTEREST, InterestComplete(), Versions({5: (1, "a")}))],
+        more=[_on(2, frames.Aside(note)) for note in (_INTEREST, InterestComplete(), RetainedAnswer(1, True, [0]))],
     ),
     [
         _HELLO,
@@ -300,8 +308,8 @@ _LISTENER = {
             _WELCOME,
             _on(2, frames.Granted([])),
             _on(3, frames.Accepted(frames.Position())),
-            *[_on(3, frames.Aside(note)) for note in (_INTEREST, InterestComplete(), Versions({5: (1, "a")}))],
-            _on(2, frames.Aside(AskVersions())),
+            *[_on(3, frames.Aside(note)) for note in (_INTEREST, InterestComplete(), RetainedAnswer(1, True, [0]))],
+            *[_on(2, frames.Aside(note)) for note in _QUESTIONS],
             *_messages(2),
             _on(3, frames.Answer(5, 1)),
         ]

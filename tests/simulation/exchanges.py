@@ -7,7 +7,7 @@ from broker.federation import seen
 from broker.model.message import Message
 from broker.model.properties import Properties, encode_neutral
 from broker.model.settings import Binding
-from broker.routing.retained import NO_VERSION
+from broker.store.retained_values import NO_VERSION
 from tests.simulation.loop import check
 from tests.simulation.site import name_of
 from tests.simulation.topologies import SHAPES, TREES, federate, matches, neighbours, reach
@@ -174,23 +174,24 @@ class Exchanges:
                 values = [value for value in values if value[:2] != place]
             elif note.version:
                 values.append((*place, note.version, "" if self.sent[name].is_clear else name))
-        self._compare_retained(values)
+        await self._compare_retained(values)
         wiped = self.chance.choice(self.sites)
         values = [
             (site.name, key, *self._best(values, site, key)) for site in self.sites if site is not wiped for key in KEYS
         ]
         wiped.wipe()
         await world.settle()
-        self._compare_retained(values)
+        await self._compare_retained(values)
 
     def _best(self, values, site, key):
         reaching = (value for value in values if value[1] == key and site.name in self.reach[value[0], key])
         return max((value[2:] for value in reaching), default=([], ""))
 
-    def _compare_retained(self, values):
+    async def _compare_retained(self, values):
         for site in self.sites:
             for key in KEYS:
-                held, best = "".join(map(name_of, site.session.retained(key.encode()))), self._best(values, site, key)
+                held = "".join(map(name_of, await site.retained(key.encode())))
+                best = self._best(values, site, key)
                 check(held == best[1], "divergence", f"{site.name} has {held!r} for {key}, not {best}")
 
     async def _check_wants_die_out(self):

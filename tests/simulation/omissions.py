@@ -257,7 +257,7 @@ def a_clear_leaves_no_tombstone(patch):
 
 @omission("retained", 0, "divergence")
 def no_snapshot_is_exchanged(patch):
-    patch.setattr(Departures, "send_newer_retained", lambda *_: None)
+    patch.setattr(Departures, "has_retained", False)
 
 
 # Slow lines

@@ -278,6 +278,6 @@ async def settings(world):
     await world.storm(act, rounds=chance.randint(0, 2))
     await world.settle()
     for key in keys:
-        due, held = ([value.body for value in site.session.retained(key)] for site in (source, target))
+        due, held = [[value.body for value in await site.retained(key)] for site in (source, target)]
         check(held == due, "divergence", f"{target.name} has {held} for {key}, not {due}")
     await world.check_rest()

@@ -16,6 +16,7 @@ from gateway.links.manager import Links
 from gateway.reload.declare import declare
 from gateway.routes.loader import load
 from tests.simulation.loop import Process, check
+from tests.support.retained import retained_in
 
 _NOTES = "simulation"
 
@@ -179,6 +180,9 @@ class Site:
                 names += [name_of(entry.message) for entry in (await taking)[1]]
         return names
 
+    async def retained(self, key):
+        return await self.do(self.world.spawn, retained_in(self.session, key))
+
     def note(self, entry):
         self.broker.remember(_NOTES, b"%06d" % len(self.notes), json.dumps([type(entry).__name__, *entry]).encode)
         self.notes.append(entry)
@@ -211,11 +215,12 @@ class Site:
         if self.broker.backpressure.blocked or self.session.obstacle(message):
             return
         self.world.bodies[name] = message.body
-        version_at = self.vhost.retained._version_at
+        version_at = self.vhost.retained.version_at
         before, outcome = version_at(message.key), self.session.publish(message)
         version = None if version_at(message.key) == before else list(version_at(message.key))
         if message.retain and outcome is PublishResult.ROUTED:
-            held = [value.body for value in self.session.retained(message.key)]
+            slot = self.vhost.retained.index.get(message.key)
+            held = [self.vhost.retained.values.at_hand(slot).body] if slot else []
             check(b"".join(held) == message.body, "divergence", f"{name} did not replace {held} at {self.name}")
         if outcome is not PublishResult.DUPLICATE:
             self.note(Published(self.name, name, outcome.value, version))
