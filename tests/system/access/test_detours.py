@@ -7,7 +7,7 @@ import pytest
 
 from adapters.amqp10_format.convert import to_message
 from adapters.link.contract import LinkError
-from adapters.link.control import InterestChange, Versions
+from adapters.link.control import InterestChange, RetainedAnswer
 from adapters.link.specs import Remote, RemoteUrl
 from adapters.site import frames
 from adapters.site.websocket import dial
@@ -20,12 +20,12 @@ from tests.support.wait import wait_until
 from tests.system.access.actors import PASSWORD, TOPICS, Denied, unique
 
 
-def test_unasked_versions_fetch_no_retained_values_from_another_exchange(act):
+def test_an_unasked_answer_fetches_no_retained_values_from_another_exchange(act):
     admin, link, key = act("mqtt", "admin"), act("link", "reader"), unique()
     admin.publish(TOPICS, key, b"secret", retain=True)
     # An exchange that a binding feeds passes on messages that were published elsewhere.
     channel = link.request(None, "fed", [], Federating())
-    link.tell(channel, frames.Aside(Versions({})))
+    link.tell(channel, frames.Aside(RetainedAnswer(1, True, [0])))
     link.tell(channel, frames.Aside(InterestChange({b"t#": (InterestPath(("reader",)),)}, True)))
     wait_until(lambda: act("http", "admin").post("/v1/exchanges/fed", "&key=a", b"marker")["routed"])
     admin.publish(TOPICS, key, retain=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.link.contract import EndLocation, Stamp
-from adapters.link.control import AskVersions, InterestChange, Versions
+from adapters.link.control import InterestChange, RetainedAnswer, RetainedDigest, RetainedOffer
 from adapters.site import frames
 from broker.model.federation import InterestPath
 from broker.model.message import FederationHeader, FederationKind, Hop, Message
@@ -86,7 +86,10 @@ def test_retained_values_and_interest_are_narrowed_to_subscribe(act):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"retained for {owner}", retain=True)
     channel = link.request(None, TOPICS, [], Federating((f"own.*.{name}".encode(),)))
     link.tell(channel, frames.Aside(InterestChange({b"t#": (InterestPath(("device",)),)}, True)))
-    link.tell(channel, frames.Aside(Versions({})))
+    link.tell(channel, frames.Aside(RetainedAnswer(link.expect(frames.Aside).note.number, True)))
+    offer = link.expect(frames.Aside).note
+    assert [key for key, _ in offer.versions] == [f"own.device.{name}".encode()]
+    link.tell(channel, frames.Aside(RetainedAnswer(offer.number, True, [-1, 0, 0, 1])))
     assert link.hear().body == b"retained for device"
     for owner in ("another", "device"):
         admin.publish(TOPICS, f"own.{owner}.{name}", f"for {owner}")
@@ -116,11 +119,20 @@ def test_a_retained_value_outside_publish_is_dropped_and_the_rest_flow(act):
     assert admin.hear().body == b"yes"
 
 
+def test_a_site_learns_nothing_of_the_retained_values_outside_publish(act):
+    link, name = act("link", "narrow"), unique()
+    channel = link.offer(TOPICS, federating=Federating())
+    link.tell(channel, frames.Aside(RetainedOffer(7, [(f"{way}.{name}".encode(), (1, "a")) for way in ("down", "up")])))
+    while not isinstance(answer := link.expect(frames.Aside).note, RetainedAnswer):
+        pass
+    assert (answer.number, answer.lacking) == (7, [1])
+
+
 def test_the_way_for_replies_needs_no_right_and_carries_nothing_else(act):
     link, replies = act("link", "nobody"), Federating(only_replies=True)
     link.request(None, TOPICS, [], replies)
     channel = link.offer(TOPICS, federating=replies)
-    link.tell(channel, frames.Aside(AskVersions()))
+    link.tell(channel, frames.Aside(RetainedDigest(1, b"", b"z", 0)))
     with pytest.raises(Denied, match="write access"):
         link.send(channel, Message("", b"a", b""))
     for attach in (

@@ -1,8 +1,12 @@
 """Server-Sent Events."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.adapters.http.api.clients import Events, assert_error, body_of, new_name, publish
+from tests.adapters.mqtt.server import raw
+from tests.adapters.mqtt.server.test_retained import retain_all
 from tests.support.wait import wait_until
 
 
@@ -47,6 +51,17 @@ def test_retained_messages_come_first_unless_declined(web):
             ("new", None),
         ]
         assert live.next()["body"] == "new"
+
+
+def test_many_retained_messages_all_come_before_the_live_ones(make_site):
+    web, name, count = make_site(), new_name(), 1000
+    with closing(raw.Raw(web.port("mqtt")).open(name)) as publisher:
+        retain_all(publisher, name, count, b"x" * 2000)
+        with Events(web, f"/v1/topics/{name}/+") as events:
+            publish(web, f"/v1/topics/{name}/0999", b"new")
+            found = [events.next() for _ in range(count + 1)]
+    assert [each.get("retained") for each in found] == [True] * count + [None]
+    assert len({each["key"] for each in found}) == count
 
 
 def test_a_leading_wildcard_skips_dollar_topics(web):

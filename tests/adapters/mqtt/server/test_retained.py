@@ -1,8 +1,10 @@
 import time
+from contextlib import closing
 
 import pytest
 
 from tests.adapters.mqtt.server import raw
+from tests.support.wait import wait_until
 
 
 @pytest.mark.parametrize("qos", [0, 1, 2])
@@ -76,24 +78,72 @@ def test_retained_messages_expire(either, connect, name):
     assert kept.properties.UserProperty == [("a", "b")]
 
 
+def retain_all(client, name, count, body, qos=0):
+    client.send(*(raw.publish(f"{name}/{n:04}", body, qos, n + 1, retain=True) for n in range(count)))
+    client.publish(f"{name}-end", qos=1, packet_id=count + 1)
+    for _ in range(count * qos + 1):
+        client.expect(raw.PUBACK)
+
+
 @pytest.mark.parametrize("clean", [True, False])
 def test_more_retained_than_a_buffer_holds_all_arrive_and_never_after_a_newer_value(connect, dial, name, clean):
     count, publisher = 3000, dial().open(f"{name}-p")
-
-    def retain_all(body):
-        publisher.send(*(raw.publish(f"{name}/{n}", body, retain=True) for n in range(count)))
-        publisher.publish(f"{name}-end", qos=1)
-        publisher.expect(raw.PUBACK)
-
-    retain_all(bytes(5000))
+    retain_all(publisher, name, count, bytes(5000))
     subscriber = dial(receive_buffer=4096).open(name, clean)
     subscriber.subscribe(f"{name}/+")
-    connect().publish(f"{name}/{count - 1}", b"newer", retain=True)
+    newer = [f"{name}/{n:04}".encode() for n in (0, count - 2, count - 1)]
+    for topic, is_retained in zip(newer, (True, True, False), strict=True):
+        connect().publish(topic.decode(), b"newer", retain=is_retained)
     messages = [subscriber.receive() for _ in range(count + 1)]
-    assert len({message.topic for message in messages if message.retain}) == count
-    assert [m.payload for m in messages if m.topic.endswith(b"/%d" % (count - 1))] == [bytes(5000), b"newer"]
+    subscriber.expect_nothing()
+    assert len({message.topic for message in messages}) == count
+    by_topic = [[(m.payload, m.retain) for m in messages if m.topic == topic] for topic in newer]
+    assert by_topic == [[(bytes(5000), True), (b"newer", False)], [(b"newer", False)], [(b"newer", False)]]
     subscriber.close()
-    retain_all(b"")
+    retain_all(publisher, name, count, b"")
+
+
+def test_what_a_client_leaves_unread_is_counted(crossdock, dial, name):
+    def counted():
+        return crossdock.http("GET", "/v1/drops").json().get("it left before its retained messages were sent", 0)
+
+    count, publisher, before = 3000, dial().open(f"{name}-p"), counted()
+    retain_all(publisher, name, count, bytes(5000))
+    subscriber = dial(receive_buffer=4096).open(name)
+    subscriber.send(raw.subscribe(f"{name}/#"), raw.packet(0xE0))
+    got = sum(first >> 4 == raw.PUBLISH for first, _ in subscriber.rest())
+    assert got < count
+    wait_until(lambda: counted() - before + got == count)
+    retain_all(publisher, name, count, b"")
+
+
+@pytest.mark.parametrize("qos", [0, 1])
+def test_a_few_values_on_disk_come_before_what_follows_the_subscribe(make_site, qos):
+    site = make_site()
+    with closing(raw.Raw(site.port("mqtt")).open("publisher")) as publisher:
+        retain_all(publisher, "t", 3, b"old", 1)
+    site.restart(hard=True)
+    with closing(raw.Raw(site.port("mqtt")).open("subscriber")) as client:
+        client.send(raw.subscribe("t/#", qos), raw.publish("t/0002", b"new", retain=True))
+        client.expect(raw.SUBACK)
+        assert [client.receive().payload for _ in range(4)] == [b"old"] * 3 + [b"new"]
+
+
+def test_a_stored_session_gets_all_values_though_it_leaves_and_the_site_is_killed(make_site):
+    site, count = make_site(), 5000
+    with closing(raw.Raw(site.port("mqtt")).open("publisher")) as publisher:
+        retain_all(publisher, "t", count, b"value", 1)
+    with closing(raw.Raw(site.port("mqtt")).open("device", clean=False)) as device:
+        device.subscribe("t/#", 1)
+    site.restart(hard=True)
+    topics = []
+    with closing(raw.Raw(site.port("mqtt")).open("device", clean=False)) as device:
+        for _ in range(count):
+            message = device.receive()
+            device.send(raw.ack(raw.PUBACK, message.packet_id))
+            topics.append((message.topic, message.retain))
+        device.expect_nothing()
+    assert topics == [(b"t/%04d" % number, True) for number in range(count)]
 
 
 def test_every_filter_of_one_subscribe_is_searched_among_many_retained(dial, name):
