@@ -19,6 +19,7 @@ from broker.store.retained_values import NO_VERSION
 # A site that was away for longer can bring a cleared value back.
 TOMBSTONE_MS: Final = 30 * 86_400_000
 WALK_EFFORT: Final = 3000
+_COPIES_PER_VALUE: Final = 100  # setting one can take as long as putting a message in so many queues
 _REMOVED_PER_TURN: Final = 500
 _REMOVALS_PER_LEAF: Final = 4  # what opening one counts for
 _RELEASED_RECORD: Final = "retained"
@@ -84,6 +85,7 @@ class Retained:
         """An empty body clears the key. A clear that a shovel copies stays too, for a site that may lose it."""
         if not self.is_news(message):
             return
+        self.context.workload.add(_COPIES_PER_VALUE)
         message, old, ttl_ms = self.versioned(message), self.index.get(message.key), message.ttl_ms
         if not message.body:
             if not (self.keeps_tombstones or is_shovelled) or not self._fits(old, message):

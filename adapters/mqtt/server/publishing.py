@@ -1,6 +1,5 @@
 """What one connection publishes, and the answers that follow the commit."""
 
-import asyncio
 from functools import partial
 from typing import Final
 
@@ -20,7 +19,6 @@ from broker.model.message import Message
 RECEIVE_MAXIMUM: Final = 1024
 RESERVED_TOPIC: Final = "only the site publishes under $SYS"
 
-_RETAINED_PER_TURN: Final = 100
 _FULL: Final = "a queue that the message is bound for is full, or the room for retained messages is"
 
 
@@ -37,7 +35,6 @@ class Publishing:
         self._is_v5 = writer.limits.level == V5
         self._aliases: dict[int, bytes] = {}
         self._in_flight_changed = False
-        self._retained = 0  # how many it has published
 
     def receive(self, publish: Publish) -> None:
         """`flush` must follow before the loop's turn ends, as after `release`."""
@@ -55,10 +52,6 @@ class Publishing:
             )
         else:
             self._publish(message, publish.qos, publish.packet_id)
-        if message.retain:  # it costs many times as much, and one read can hold thousands
-            self._retained += 1
-            if not self._retained % _RETAINED_PER_TURN:
-                self._connection.hold(asyncio.sleep(0))
 
     def release(self, packet_id: int) -> None:
         received = self._session.received

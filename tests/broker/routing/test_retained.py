@@ -212,6 +212,14 @@ async def test_retaining_one_value_writes_little_and_the_log_stays_short(rig):
         assert await rig.bytes_in(rows.RETAINED_LOG) < 64 * KIB
 
 
+async def test_a_publisher_must_leave_the_turn_to_others_after_a_few_values():
+    async with Rig(None) as rig:
+        for number in range(200):
+            assert number > 100 or not rig.broker.workload.is_heavy
+            retain(rig, b"%d" % number, b"1")
+        assert rig.broker.workload.is_heavy
+
+
 async def test_many_subscribers_share_reads_and_take_turns(rig):
     async with rig:
         keys = await retain_many(rig, 2000)
