@@ -18,7 +18,7 @@ from broker.queues.subscription import (
 )
 from broker.routing.exchange import LiveSubscription
 from broker.routing.publish import ROUTED, PublishResult
-from broker.routing.retained_comparison import MOST_OFFERED, Offer
+from broker.routing.retained_comparison import Offer
 from broker.routing.retained_copies import RetainedCopy
 from broker.routing.retained_search import RetainedSearch
 from broker.runtime.in_flight import InFlightShare

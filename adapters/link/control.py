@@ -4,8 +4,7 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from broker.api import MOST_OFFERED
-from broker.model.federation import MAX_SELECTOR_BYTES, InterestPaths
+from broker.model.federation import MAX_SELECTOR_BYTES, MOST_OFFERED, InterestPaths
 from broker.model.message import Key, Version
 
 Selector = Annotated[bytes, Meta(min_length=1, max_length=MAX_SELECTOR_BYTES)]

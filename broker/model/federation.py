@@ -16,6 +16,7 @@ from broker.model.topics import covers, literal_steps, overlap, steps_of
 TOPIC: Final = b"t"
 HEADERS: Final = b"h"
 EVERYTHING: Final = TOPIC + REST
+MOST_OFFERED: Final = 1024  # retained values that two sites compare at a time
 MAX_SELECTOR_BYTES: Final = 4096
 MAX_HOPS: Final = 64
 MAX_PATHS: Final = 4  # with a limit on hops, and as many without

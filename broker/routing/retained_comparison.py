@@ -2,19 +2,18 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Final, Protocol
+from typing import Protocol
 
 from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
+from broker.model.federation import MOST_OFFERED
 from broker.model.message import Message, Version
 from broker.routing.retained import WALK_EFFORT, Retained
 from broker.routing.retained_search import KeyCheck, fitting
 from broker.routing.topic_seeker import TopicSeeker
 from broker.store.retained_index import Slot
 from broker.store.retained_values import is_same
-
-MOST_OFFERED: Final = 1024
 
 Offer = list[tuple[bytes, Version]]
 

@@ -62,7 +62,8 @@ async def test_unread_queues_past_a_bound_share_one_problem(monkeypatch):
     assert found == {"queue-unread:q0": 1, "queue-unread:q1": 1, "queue-unread": 3}
 
 
-def test_a_long_list_is_streamed_whole_and_the_metrics_cover_it(site):
+def test_a_long_list_is_streamed_whole_and_the_metrics_cover_it(make_site):
+    site = make_site("site: large")
     names = [f"q{number:04}" for number in range(2 * turns.VIEWED + 1)]
     queues = [{"vhost": "/", "name": name, "durable": True} for name in reversed(names)]
     assert site.http("POST", "/api/definitions", {"queues": queues}).status < 300

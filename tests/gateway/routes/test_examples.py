@@ -66,7 +66,7 @@ def test_the_edge(folder):
         hq, "/", None, "telemetry", Template("{site}.{key}"), Unroutable.PARK
     )
     assert shovel.retry == Retry(first=0.2, max=30, attempts=5)
-    assert shovel.dedup == DedupSettings(3_600_000, ("id", "key"), 1_000_000)
+    assert shovel.dedup == DedupSettings(3_600_000, ("id", "key"), None)
     assert shovel.buffer == QueueSettings(keep_all=True)
     renderer = KeyRenderer(shovel.destination.template, shovel.source.patterns)
     assert renderer.render(b"sensors.t1", routes.site) == b"plant-1.sensors.t1"

@@ -68,7 +68,7 @@ def test_settings(folder):
 
 def test_writing_out_the_defaults_changes_nothing(folder):
     retry = "retry: {first: 200ms, max: 30s, attempts: 5}"
-    dedup = "dedup: {window: 1h, by: [id, key], max_ids: 1000000, conflict: park}"
+    dedup = "dedup: {window: 1h, by: [id, key], conflict: park}"
     assert copying(folder, f"{retry}, {dedup}, buffer: {{overflow: drop-oldest}}") == copying(folder, "")
 
 
