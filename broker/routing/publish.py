@@ -242,11 +242,12 @@ class PublishPipeline:
         flags |= RETAINED if retains and has_room else 0
         outcome = self._admit(route, queues, screening, message, keep, linked, avoid, flags)
         is_refused = outcome is PublishResult.REFUSED
-        has_passed = outcome is not PublishResult.DUPLICATE and not (is_refused and (linked or screening.marks))
+        # Unless it is all or none, the queues with room have it, and other sites will retain a value.
+        is_nowhere = is_refused and (linked or bool(screening.marks) or screening.is_undecided)
+        has_passed = outcome is not PublishResult.DUPLICATE and not is_nowhere
         if has_passed and not retains and self._retained.is_awaited(exchange.name, message.key, queues):
             self._retained.note_overtaken(message.key)
-        # Unless it is all or none, the queues with room have the value, and other sites will retain it.
-        if retains and not (is_refused and (linked or screening.marks or screening.is_undecided)):
+        if retains and not is_nowhere:
             if has_room:
                 self._retained.set(message, not message.body and any(is_buffer(queue.name) for queue in queues))
             else:

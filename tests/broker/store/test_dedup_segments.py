@@ -5,10 +5,11 @@ import threading
 
 import pytest
 
-from broker.model.settings import Binding, Conflict, DedupSettings, ExchangeSettings, ExchangeType
+from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings, ExchangeSettings, ExchangeType
 from broker.routing.publish import PublishResult
 from broker.store import rows
 from tests.broker.rig import ENCRYPTED, Rig, message, place_for
+from tests.support.retained import read_all, retain
 
 ROUTED, DUPLICATE = PublishResult.ROUTED, PublishResult.DUPLICATE
 SEGMENT_ROWS = (rows.DEDUP_SEGMENT, rows.DEDUP_RECORDS, rows.DEDUP_INDEX)
@@ -182,3 +183,22 @@ async def test_while_the_store_is_stalled_an_old_id_is_refused_and_a_new_one_pas
         await stall
         await rig.until(lambda: rig.send(1, exchange="x") is DUPLICATE)
         assert rig.depth() == 501
+
+
+async def test_a_message_that_dedup_cannot_judge_overtakes_no_retained_value(tmp_path):
+    async with SmallSegments(tmp_path) as rig:
+        rig.declare(dedup=DedupSettings())
+        rig.session.bind(Binding(TOPIC_EXCHANGE, "q", b"q"))
+        retain(rig, b"q", b"kept")
+        assert {rig.send(number, exchange=TOPIC_EXCHANGE) for number in range(500)} == {ROUTED}
+        await rig.stored()
+        while await rig.rows(rows.DEDUP):
+            await rig.stored()
+        search, go_on = rig.session.search_retained([b"#"]), threading.Event()
+        stall = rig.broker._context.journal._thread.run(go_on.wait)
+        try:
+            assert rig.send(1, exchange=TOPIC_EXCHANGE) is PublishResult.REFUSED
+        finally:
+            go_on.set()
+        await stall
+        assert [each.body for each in await read_all(search)] == [b"kept"]
