@@ -86,6 +86,7 @@ class FederatedQueueSource(AmqpConsumer):
         await self._start_consumer(self._link_state.consumers_started, LAST_RESORT)
 
     async def _cancel(self) -> None:
+        await self._spend_credit(self._prefetch, self._base)
         await self._cancel_consumer(self._link_state.consumers_started)
         self._prefetch, self._link_state.has_consumer = 0, False
 

@@ -4,6 +4,7 @@ import asyncio
 import struct
 from abc import abstractmethod
 from collections import deque
+from itertools import chain
 from typing import Any, Final
 
 from adapters.amqp import frames
@@ -41,6 +42,8 @@ MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
 _ACK: Final = struct.Struct(">BHIIQBB")
 _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
 _BINDINGS_PER_POLL: Final = 10
+# Between looks for deliveries that are due. They end, since a consumer behind a single active one gets none.
+_PAUSES: Final = tuple(0.001 * 2**step for step in range(11))
 
 
 class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
@@ -62,6 +65,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
         self._waiting = 0  # at the broker, as far as is known
         self._trouble = ""
         self._acks: list[bytes] = []  # not yet written
+        self._released: list[int] = []  # the serials that those are for
         self._arrivals: deque[tuple[int, float]] = deque()  # the last serial of each read, and its time
         self._changing = asyncio.Lock()  # for starting and cancelling consumers
         self.counts_returns = False
@@ -120,6 +124,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
         first = next(filter(base.__lt__, unsettled), 1 << 64)
         while self._arrivals and self._arrivals[0][0] < first:
             self._arrivals.popleft()
+        self._released += serials
         acks = self._acks
         acks += [_ack(CHANNEL, serial - base, False) for serial in serials if serial > first]
         if (last := max([serial for serial in serials if serial < first], default=base)) > base:
@@ -128,7 +133,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
             acks += [_ack(probe, base - serial, False) for serial in serials if serial < base]
 
     def _acknowledge(self) -> None:
-        acks, self._acks = self._acks, []
+        acks, self._acks, self._released = self._acks, [], []
         self.connection.write(b"".join(acks))
 
     async def _set_prefetch(self, prefetch: int) -> None:
@@ -141,6 +146,20 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
 
     async def _cancel_consumer(self, number: int) -> None:
         await self.connection.call(Method.BASIC_CANCEL, consumer_tag(number), False)
+
+    async def _spend_credit(self, prefetch: int, since: int) -> None:
+        """Waits until the consumer whose serials start at `since` is full, or the queue has nothing more for it.
+
+        A quorum queue counts a delivery that meets its consumer's cancel as a return. It acts on an acknowledgement
+        only once that is on its disk, so a round trip alone does not show that none is under way.
+        """
+        for pause in _PAUSES:
+            if sum(serial >= since for serial in chain(self._unsettled, self._released)) >= prefetch:
+                return
+            self._waiting = await topology.depth(self.connection, self._queue)
+            if not self._waiting:
+                return
+            await asyncio.sleep(pause)
 
     async def _find_whether_returns_count(self) -> bool:
         """Call it with a consumer. A queue that counts returns is never auto-delete, so the consumer may then go."""
@@ -198,12 +217,12 @@ class QueueSource(AmqpConsumer):
     async def suspend(self) -> bool:
         self._is_suspending = True
         async with self._changing:
-            # A delivery that is under way at the cancel would be returned. So the last credit is spent first.
-            self._waiting = await topology.depth(self.connection, self._queue)
-            await self._set_prefetch(1)
+            if not self._is_replacing:  # or it is full
+                await self._spend_credit(self._prefetch, self._since)
             if self._prefetch and await self._find_whether_returns_count():
                 await self._cancel_consumer(self._consumers)
                 self._prefetch, self._is_replacing = 0, False
+            self._waiting = await topology.depth(self.connection, self._queue)
             self._is_suspending = False
             self._acknowledge_if_steady()
             return not self._prefetch

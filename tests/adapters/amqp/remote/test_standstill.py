@@ -1,12 +1,15 @@
 """A link that stands still uses up none of the deliveries that a quorum queue allows."""
 
+import asyncio
 import contextlib
 
 import pytest
 
 from adapters.amqp.remote.connection import ReconnectState
+from adapters.amqp.remote.federated_queue import FederatedQueueSource
 from adapters.amqp.remote.source import QueueSource
 from adapters.link.checkpoints import Checkpoints, LocalSite
+from adapters.link.control import Credit
 from adapters.link.holding import RENEWAL_SECONDS, HeldQueue, HoldingSource
 from adapters.link.specs import Remote, RemoteUrl, SourceSpec
 from tests.adapters.amqp.remote.rig import control, new_vhost, routes, running, there
@@ -65,12 +68,12 @@ def drain(site, text, count):
 
 
 @contextlib.asynccontextmanager
-async def taking(rig, rabbitmq, name, window, **options):
+async def taking(rig, rabbitmq, name, window, kind=QueueSource, **options):
     """The link's source alone, on the broker of `rig`. That restarts afterwards."""
     url = RemoteUrl("amqp", "127.0.0.1", rabbitmq.port(), "/", "admin", "admin")
     local_site = LocalSite("here", rig.broker.drops, Checkpoints(rig.broker), {})
     state = ReconnectState(Remote("rabbit", (url,), heartbeat=3600), local_site)
-    remote = QueueSource(state, SourceSpec("move", name))
+    remote = kind(state, SourceSpec("move", name))
     source, listener = HoldingSource(remote, rig.broker, rig.session, "move", **options), Ear()
     with contextlib.closing(source):
         await source.open(listener)
@@ -225,6 +228,21 @@ def test_federated_work_that_cannot_enter_its_queue(name, kit, line, rabbitmq, m
     site.restart()
     with worker(site, name, 3) as ours:
         assert ours.wait_for(10, finishing=True) == bodies
+
+
+async def test_a_federated_queue_returns_nothing_when_its_credit_ends_just_after_an_acknowledgement(
+    name, rabbitmq, tmp_path
+):
+    amqp.publish(rabbitmq, name, numbered(90))
+    async with Rig(tmp_path) as rig, taking(rig, rabbitmq, name, 100, FederatedQueueSource) as (source, listener):
+        for done in range(0, 90, 3):
+            source.receive_control(Credit(3))
+            await listener.expect(done + 3)
+            source.settle(listener.serials[done : done + 3])
+            await asyncio.sleep(0)  # the acknowledgement goes out
+            source.receive_control(Credit(0))
+            await asyncio.sleep(0)  # the cancel begins
+    assert listener.bodies == numbered(90)
 
 
 def test_what_a_link_has_stored_is_shown_when_it_goes_and_follows_its_new_name(name, rabbitmq, make_site):
