@@ -1,6 +1,7 @@
 """What a broker's process has used."""
 
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,15 @@ def peak_mib(pid: int) -> float:
 
 
 def cpu_seconds(*pids: int) -> float:
+    """Linux has a clock for each process, which is finer than the ticks in /proc."""
+    if sys.platform == "linux":
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
     return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+def written_bytes(*pids: int) -> int:
+    """To the disk, as Linux counts them: a page that is changed again before it is written counts once."""
+    return sum(psutil.Process(pid).io_counters().write_bytes for pid in pids) if sys.platform == "linux" else 0
 
 
 def resident_mib(*pids: int) -> float:

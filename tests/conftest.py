@@ -151,6 +151,11 @@ def newest_nats_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def newest_mosquitto(tmp_path_factory):
+    yield from _running_peer(Mosquitto, tmp_path_factory, "newest")
+
+
+@pytest.fixture(scope="session")
 def mosquitto(tmp_path_factory):
     yield from _running_peer(Mosquitto, tmp_path_factory)
 

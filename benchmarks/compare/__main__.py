@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.compare import report, rounds, scaling, slow_rows
-from benchmarks.compare.brokers import OURS, Brokers
-from benchmarks.compare.rows import ROWS
+from benchmarks.compare.brokers import OURS, Brokers, Stage
+from benchmarks.compare.rows import ROWS, Row
 from tests.support.build import PROJECT, search_path
 
 _ROWS = {row.name: row for row in ROWS}
@@ -66,14 +66,31 @@ def _build(folder: Path) -> str:
     return subprocess.check_output(command, cwd=folder, env=env, text=True).strip()
 
 
+def _stages(row: Row, options: argparse.Namespace, brokers: Brokers) -> dict[str, Stage]:
+    products = [OURS, row.peer] if row.peer and not options.alone else [OURS]
+    return {product: brokers.stage(product, row) for product in products}
+
+
+def _run_alone(options: argparse.Namespace, brokers: Brokers, results: report.Results) -> None:
+    """Before all work at full speed, whose clearing up would count among the bytes written."""
+    for row in ROWS:
+        if row.name in options.only and row.is_timed_alone and not options.profile:
+            try:
+                stages = _stages(row, options, brokers)
+                results["alone"][row.name] = rounds.measure_alone(row, stages, options.rounds, options.seconds)
+            except Exception as error:  # Whatever ends one row must not cost the others.
+                results["failures"][f"{row.name}, one at a time"] = _cause(error)
+
+
 def _run(name: str, options: argparse.Namespace, brokers: Brokers, folder: Path, results: report.Results) -> None:
     if name in scaling.SIZES:
         results["scaling"][name] = scaling.measure(name, folder, options.rounds, options.seconds)
         return
     row = _ROWS[name]
-    stages = {product: brokers.stage(product, row) for product in ([OURS] if options.alone else [OURS, row.peer])}
     profile = (options.profile, options.out) if options.profile else None
-    results["rows"][name] = rounds.measure(row, stages, options.rounds, options.seconds, profile)
+    results["rows"][name] = rounds.measure(
+        row, _stages(row, options, brokers), options.rounds, options.seconds, profile
+    )
 
 
 def _run_slow(options: argparse.Namespace, folder: Path, results: report.Results) -> None:
@@ -132,10 +149,12 @@ def main() -> int:
             "versions": brokers.versions,
             "starts": brokers.starts,
             "rows": {},
+            "alone": {},
             "scaling": {},
             "slow_lines": {},
             "failures": {},
         }
+        _run_alone(options, brokers, results)
         for name in (name for name in options.only if name not in _SLOW):
             began = time.monotonic()
             try:

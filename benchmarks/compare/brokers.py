@@ -15,7 +15,7 @@ from tests.support.site import Site
 from tests.support.wait import wait_until
 
 OURS = "crossdock"
-PROTOCOLS = ("amqp", "mqtt", "stomp", "nats", "http")
+PROTOCOLS = ("amqp", "mqtt", "stomp", "nats", "http", "stream")
 _SETTLING_SECONDS = 2
 
 _FAR = """
@@ -42,6 +42,16 @@ shovels:
 federation:
   federation: {{remote: federation, exchange: federated, direction: push, window: {window}}}
 """
+
+
+class _RabbitMQ(RabbitMQ):
+    """With STOMP over a WebSocket."""
+
+    PROTOCOLS = (*RabbitMQ.PROTOCOLS, "web_stomp")
+    _PLUGINS = (*RabbitMQ._PLUGINS, "web_stomp")
+
+    def _settings(self) -> list[str]:
+        return [*super()._settings(), "web_stomp.tcp.ip = 127.0.0.1", f"web_stomp.tcp.port = {self.port('web_stomp')}"]
 
 
 class Stage(NamedTuple):
@@ -102,11 +112,11 @@ class Brokers:
     def _make(self, product: str, place: str) -> Site | Peer:
         folder = self._folder / f"{product}-{place}".replace(" ", "-")
         if product == "Mosquitto":
-            return Mosquitto(folder, "max_inflight_messages 1024")
+            return Mosquitto(folder, "max_inflight_messages 1024\nset_tcp_nodelay false", "newest")
         if product == LEAF_NODE:
             return NatsServer(folder, self._leaf_settings(place, folder), "newest")
         if product != OURS:
-            return RabbitMQ(folder) if product == "RabbitMQ" else NatsServer(folder)
+            return (_RabbitMQ if product == "RabbitMQ" else NatsServer)(folder, age="newest")
         if place == "far":
             return Site(folder, _FAR, PROTOCOLS)
         ports = {link: self._line(OURS, link, self.get(OURS).port("http")).port for link in ROUND_TRIPS}

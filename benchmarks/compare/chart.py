@@ -44,7 +44,7 @@ def draw(results: Results, file: Path) -> None:
         panel.xaxis.set_minor_formatter(NullFormatter())
         panel.grid(axis="x", color="#ced4da", linewidth=0.5)
         panel.tick_params(axis="y", length=0)
-    panels[0].set_yticks(range(len(rows)), [f"{row.title} ({row.peer})" for row, _ in rows])
+    panels[0].set_yticks(range(len(rows)), [f"{row.title} ({row.peer})" if row.peer else row.title for row, _ in rows])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(f"{results['build']} on {results['hardware']}. Medians and ranges, on log scales.", fontsize=10)

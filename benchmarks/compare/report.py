@@ -121,6 +121,20 @@ def _details(results: Results) -> str:
     return _table([*heads, "Generator + line"], lines)
 
 
+def _alone(results: Results) -> str:
+    lines = []
+    for row in ROWS:
+        if by := results["alone"].get(row.name):
+            cells = [
+                _number(median(values(by[product], key))) if product in by else ""
+                for key in ("ms", "cpu_us", "written_kb")
+                for product in (OURS, row.peer)
+            ]
+            lines.append([row.title, row.peer, *cells])
+    heads = ["ms", "The peer's", "CPU µs", "The peer's", "KB written at each broker", "The peer's"]
+    return _table(["One message at a time", "Beside", *heads], lines)
+
+
 def _scaling(results: Results) -> str:
     lines = []
     for what, costs in results["scaling"].items():
@@ -146,6 +160,7 @@ def markdown(results: Results) -> str:
         _slow_lines(results),
         _details(results),
         "† The load generator set the pace, so the broker may be faster than shown." if is_marked else "",
+        _alone(results),
         _scaling(results),
         "\n".join(f"- {SETTINGS[work]}" for work in dict.fromkeys(row.work for row, _ in rows)),
         "\n".join(f"- **{name} failed:** {cause}" for name, cause in results["failures"].items()),

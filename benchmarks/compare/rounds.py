@@ -6,12 +6,13 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.compare.brokers import OURS, Stage
 from benchmarks.compare.rows import Row, connect
-from benchmarks.load.driving import Pair, comparing_bodies, flood, pace
-from benchmarks.usage import cpu_seconds, resident_mib
+from benchmarks.load.driving import Pair, comparing_bodies, flood, one_by_one, pace
+from benchmarks.usage import cpu_seconds, resident_mib, written_bytes
 
 Round = dict[str, float]
 
@@ -31,7 +32,7 @@ def measure(
             for product in reversed(stages) if number % 2 else stages:
                 stage = stages[product]
                 with _profiled(row, stage, *profile) if profile and product == OURS else nullcontext():
-                    result = at_full_speed(stage, pairs[product], seconds * flooding)
+                    result = at_full_speed(stage, pairs[product], seconds * flooding, row.peer == "Mosquitto")
                 with comparing_bodies(pairs[product]):
                     delays = sorted(pace(pairs[product], row.fixed_rate, seconds * pacing))
                 result["p50_ms"], result["p99_ms"] = (delays[int(len(delays) * part)] * 1000 for part in (0.5, 0.99))
@@ -39,11 +40,11 @@ def measure(
     return results
 
 
-def at_full_speed(stage: Stage, pairs: Sequence[Pair], seconds: float) -> Round:
+def at_full_speed(stage: Stage, pairs: Sequence[Pair], seconds: float, gather: bool = False) -> Round:
     carried = sum(stage.line.bytes.values()) if stage.line else 0
     brokers, own, thread = cpu_seconds(*stage.pids), time.process_time(), time.thread_time()
     began = time.perf_counter()
-    count = flood(pairs, seconds)
+    count = flood(pairs, seconds, gather=gather)
     elapsed, generator = time.perf_counter() - began, time.thread_time() - thread
     result = {
         "messages": count,
@@ -56,6 +57,29 @@ def at_full_speed(stage: Stage, pairs: Sequence[Pair], seconds: float) -> Round:
     if stage.line:
         result["line_bytes"] = (sum(stage.line.bytes.values()) - carried) / count
     return result
+
+
+def measure_alone(row: Row, stages: dict[str, Stage], rounds: int, seconds: float) -> dict[str, list[Round]]:
+    """One message at a time."""
+    row = replace(row, name=f"{row.name}-alone", pairs=1)
+    results: dict[str, list[Round]] = {product: [] for product in stages}
+    with ExitStack() as cleanup:
+        pairs = {product: connect(row, stage.near, stage.far, cleanup)[0] for product, stage in stages.items()}
+        for number in range(rounds + 1):
+            for product in reversed(stages) if number % 2 else stages:
+                with comparing_bodies([pairs[product]]):
+                    results[product].append(_one_by_one(stages[product], pairs[product], seconds / 4))
+    return {product: found[1:] for product, found in results.items()}  # the first round warms up
+
+
+def _one_by_one(stage: Stage, pair: Pair, seconds: float) -> Round:
+    used, written, began = cpu_seconds(*stage.pids), written_bytes(*stage.pids), time.perf_counter()
+    count = one_by_one(pair, seconds)
+    return {
+        "ms": (time.perf_counter() - began) / count * 1000,
+        "cpu_us": (cpu_seconds(*stage.pids) - used) / count * 1e6,
+        "written_kb": (written_bytes(*stage.pids) - written) / count / 1000 / len(stage.pids),
+    }
 
 
 @contextmanager

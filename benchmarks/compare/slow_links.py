@@ -45,10 +45,12 @@ def sites(folder: Path, cleanup: ExitStack, line: dict[str, Any], shovels: tuple
 
 def bridge(folder: Path, cleanup: ExitStack, line: dict[str, Any]) -> Link:
     keep = cleanup.enter_context
-    hub = keep(StockMosquitto(folder / "hub"))
+    hub = keep(StockMosquitto(folder / "hub", age="newest"))
     between = keep(Line(hub.port(), **line))
     edge = keep(
-        StockMosquitto(folder / "edge", f"connection hub\naddress 127.0.0.1:{between.port}\ntopic plant/# out 1")
+        StockMosquitto(
+            folder / "edge", f"connection hub\naddress 127.0.0.1:{between.port}\ntopic plant/# out 1", "newest"
+        )
     )
     return Link(edge, hub, between)
 

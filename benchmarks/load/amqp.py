@@ -44,6 +44,9 @@ class _Client(Client):
         arguments = _short("x-queue-type") + b"S" + _long(b"quorum") if quorum else b""
         self._call(_method(50, 10, b"\0\0" + _short(queue) + b"\2" + _long(arguments)))
 
+    def bind(self, queue: str, key: str) -> None:
+        self._call(_method(50, 20, b"\0\0" + _short(queue) + _short("amq.topic") + _short(key) + b"\0" + _long(b"")))
+
     def _methods(self) -> Iterator[bytes]:
         data, start = self._unread, 0
         while len(data) >= start + 7 and len(data) >= (end := start + 8 + int.from_bytes(data[start + 3 : start + 7])):
@@ -58,6 +61,12 @@ class _Client(Client):
         self.socket.sendall(request)
         while not list(self._methods()):
             self._receive()
+
+
+def declare(port: int, queue: str) -> None:
+    """For the clients of protocols that cannot."""
+    with Publisher(port, queue):
+        pass
 
 
 class Publisher(_Client, Sender):
@@ -125,9 +134,12 @@ class Consumer(_Client, Receiver):
         durable: bool = True,
         quorum: bool = False,
         login: tuple[str, str] = ("guest", "guest"),
+        topic: str = "",
     ) -> None:
         super().__init__(port, login)
         self.declare(queue, quorum)
+        if topic:
+            self.bind(queue, topic)
         self._durable = durable
         if durable:
             self._call(_method(60, 10, struct.pack(">IHB", 0, window, 0)))

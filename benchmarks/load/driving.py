@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from benchmarks.load.clients import Client, LoadError, Receiver, Sender
 
+_REST_SECONDS = 0.0002
+
 
 class Pair(NamedTuple):
     """A publisher and the one consumer of its messages. At most `window` are between them, so no broker must drop."""
@@ -48,7 +50,8 @@ def _turn(clients: Sequence[Client], timeout: float) -> list[Client] | None:
 
 def _unblocked(clients: Sequence[Client]) -> Sequence[Client]:
     for client in clients:
-        client.socket.setblocking(False)
+        if client.socket.gettimeout() != 0:
+            client.socket.setblocking(False)
     return clients
 
 
@@ -77,21 +80,36 @@ def drive(publisher: Sender | None, consumer: Receiver | None, count: int, patie
             raise LoadError(f"nothing moved for {patience:g} s, with {confirmed} confirmed and {received} received")
 
 
-def flood(pairs: Sequence[Pair], seconds: float, patience: float = 20) -> int:
-    """Send as fast as the windows allow, then wait for all that was sent. Returns how many that was."""
+def flood(pairs: Sequence[Pair], seconds: float, patience: float = 20, gather: bool = False) -> int:
+    """Send as fast as the windows allow, then wait for all that was sent. Returns how many that was.
+
+    With `gather` the clients rest a moment when little has arrived. Otherwise a broker that writes each message by
+    itself would wake them for each, which costs it more than the message does.
+    """
     clients, before = _clients(pairs), sum(pair.publisher.sent for pair in pairs)
-    deadline = time.perf_counter() + seconds
+    deadline, few = time.perf_counter() + seconds, sum(pair.window for pair in pairs) // 20
     while True:
         for pair in pairs:
             pair.fill(pair.publisher.sent + pair.window)
+        received = sum(pair.consumer.received for pair in pairs) if gather else 0
         if _turn(clients, patience) is None:
             raise _silence(pairs, patience)
+        if gather and 0 < sum(pair.consumer.received for pair in pairs) - received < few:
+            time.sleep(_REST_SECONDS)
         if time.perf_counter() >= deadline:
             break
     while not all(pair.has_moved(pair.publisher.sent) for pair in pairs):
         if _turn(clients, patience) is None:
             raise _silence(pairs, patience)
     return sum(pair.publisher.sent for pair in pairs) - before
+
+
+def one_by_one(pair: Pair, seconds: float) -> int:
+    """Each message is sent once the one before is confirmed and received. Returns how many there were."""
+    before, deadline = pair.publisher.sent, time.perf_counter() + seconds
+    while pair.publisher.sent == before or time.perf_counter() < deadline:
+        drive(pair.publisher, pair.consumer, pair.publisher.sent + 1)
+    return pair.publisher.sent - before
 
 
 def pace(pairs: Sequence[Pair], rate: float, seconds: float, patience: float = 20) -> list[float]:

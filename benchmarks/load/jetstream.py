@@ -1,7 +1,8 @@
-"""JetStream: acknowledged publishes with ids, and a durable push consumer that acknowledges cumulatively."""
+"""JetStream: acknowledged publishes with ids, and durable consumers that are pushed to or that pull."""
 
 import json
 import os
+import re
 from typing import Any
 
 from benchmarks.load.bodies import noise
@@ -9,6 +10,7 @@ from benchmarks.load.clients import Client, LoadError, Receiver, Sender
 from benchmarks.load.nats import greet
 
 _ACK_SUBJECT = b" $JS.ACK."
+_ACK_SUBJECTS = re.compile(rb" (\$JS\.ACK\.\S+)")
 
 
 class _Client(Client):
@@ -52,8 +54,36 @@ class Publisher(_Client, Sender):
         self.unsent += b"PONG\r\n" * lines.count(b"PING")
 
 
+class PullConsumer(_Client, Receiver):
+    """Acknowledges each message by itself, as clients do by default."""
+
+    def __init__(self, port: int, stream: str, *, window: int = 1000) -> None:
+        super().__init__(port)
+        terms = {"durable_name": "load", "ack_policy": "explicit", "max_ack_pending": 2 * window}
+        self._call(f"CONSUMER.DURABLE.CREATE.{stream}.load", stream_name=stream, config=terms)
+        self._window, self._asked = window, 0
+        self._request = f"PUB $JS.API.CONSUMER.MSG.NEXT.{stream}.load {self._inbox} %d\r\n%b\r\n".encode()
+        self._pull()
+
+    def read(self) -> None:
+        self._receive()
+        data, end = self._take()
+        if end:
+            self.unsent += b"PUB %b 0\r\n\r\n" % b" 0\r\n\r\nPUB ".join(_ACK_SUBJECTS.findall(data, 0, end))
+            self.unsent += b"PONG\r\n" * data.count(b"PING\r\n", 0, end)
+            self._pull()
+
+    def _pull(self) -> None:
+        if (batch := self.received + self._window - self._asked) >= self._window / 2:
+            self._asked += batch
+            self.unsent += self._request % (len(str(batch)), b"%d" % batch)
+
+
 class Consumer(_Client, Receiver):
-    """With `domain`, it first creates the stream here, sourced from the stream of that name in that domain."""
+    """Is pushed to, and acknowledges cumulatively.
+
+    With `domain`, it first creates the stream here, sourced from the stream of that name in that domain.
+    """
 
     def __init__(self, port: int, stream: str, *, window: int = 1000, domain: str | None = None) -> None:
         super().__init__(port)

@@ -10,10 +10,10 @@ from benchmarks.compare.brokers import PROTOCOLS, Brokers
 from benchmarks.compare.rows import LEAF_NODE, ROWS, connect
 from benchmarks.load import LoadError, drive, jetstream
 from benchmarks.load.clients import Receiver, repeated
-from benchmarks.load.driving import comparing_bodies, flood, pace
+from benchmarks.load.driving import comparing_bodies, flood, one_by_one, pace
 from tests.support.line import TO_TARGET
 
-WORK = [row for row in ROWS if row.target and not row.link]
+WORK = [replace(row, pairs=1) for row in ROWS if row.is_timed_alone and row.size == 256 and not row.link]
 LEAF = next(row for row in ROWS if row.peer == LEAF_NODE)
 FAULTS = {
     "lost": lambda numbers: numbers[:-3] + numbers[-2:],
@@ -35,7 +35,9 @@ def test_each_generator_moves_messages_and_notices_a_gap(broker, row):
         with comparing_bodies([pair]):
             assert len(pace([pair], rate=1000, seconds=0.02)) == 20
         assert flood([pair], seconds=0) == pair.consumer.received - 70 > 0
-        pair.publisher.sent += 1
+        assert one_by_one(pair, seconds=0) == 1
+        encode = pair.publisher._encode
+        pair.publisher._encode = lambda numbers: encode(range(numbers.start + 1, numbers.stop + 1))
         with pytest.raises(LoadError, match="lost"):
             drive(pair.publisher, pair.consumer, pair.publisher.sent + 5)
 

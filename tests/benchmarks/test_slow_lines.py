@@ -56,7 +56,7 @@ def test_what_never_arrives_counts_with_its_wait_so_far(clients):
     assert min(delays.seconds) >= 0.2
 
 
-@pytest.mark.usefixtures("mosquitto")
+@pytest.mark.usefixtures("newest_mosquitto")
 def test_a_bridged_reading_is_billed_with_its_answer_and_their_headers(tmp_path):
     with ExitStack() as cleanup:
         link = bridge(tmp_path, cleanup, {"bandwidth": 125_000})
@@ -142,5 +142,5 @@ def test_a_trial_that_fails_costs_only_its_row(tmp_path):
 def test_the_report_judges_each_row(name, ours, theirs, cells):
     by = {"crossdock": ours} | ({PEER: {"figure": theirs}} if theirs else {})
     results = dict.fromkeys(["command", "hardware", "build", "rounds"], "")
-    results |= {key: {} for key in ("versions", "starts", "rows", "scaling", "failures")}
+    results |= {key: {} for key in ("versions", "starts", "rows", "alone", "scaling", "failures")}
     assert cells in report.markdown(results | {"slow_lines": {name: by}})
