@@ -21,7 +21,7 @@ build: .venv/has-build
 # First the sites are compiled and what runs inside the tests is plain; then, for a part, the other way round.
 test: .venv/has-bytecode build
 	CROSSDOCK_BUILD="$(BUILD)" $(PYTEST)
-	$(PYTEST) -n 2 -o 'pythonpath="$(BUILD)" .' tests/broker tests/system/pairs tests/adapters/*/test_codec.py tests/fuzz/test_codec.py
+	$(PYTEST) -n 2 -o 'pythonpath="$(BUILD)" .' tests/broker tests/system/pairs tests/adapters/*/test_codec.py tests/adapters/*/test_convert.py tests/fuzz/test_codec.py
 
 quick: .venv/has-tools
 	$(PYTEST) -n 2 -m "not slow" $(or $(ARGS),$(QUICK))

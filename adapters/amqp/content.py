@@ -5,6 +5,7 @@ from typing import Final
 
 from adapters.amqp.errors import malformed
 from adapters.amqp.tables import LENGTH, long, short
+from adapters.transport.integers import two_bytes
 
 CONTENT_TYPE: Final = 1 << 15
 CONTENT_ENCODING: Final = 1 << 14
@@ -67,7 +68,7 @@ def has_reply_to(properties: bytes) -> bool:
 
 def join_properties(fields: Fields) -> bytes:
     flags = sum(fields)
-    parts = [flags.to_bytes(2)]
+    parts = [two_bytes(flags)]
     for flag, size in _layouts.get(flags) or _layout(flags):
         value = fields[flag]
         parts.append(short(value) if size == _SHORT_STRING else long(value) if size == _TABLE else value)

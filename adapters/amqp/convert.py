@@ -178,18 +178,16 @@ def _amend(message: Message, fields: Fields, headers: Headers) -> None:
 
 def _foreign_fields(message: Message) -> tuple[Fields, Headers]:
     properties = properties_of(message)
-    texts = (
-        (content.CONTENT_TYPE, properties.content_type),
-        (content.CONTENT_ENCODING, properties.content_encoding),
-        (content.CORRELATION_ID, bytes_text(properties.correlation_id)),
-        (content.REPLY_TO, reply_as_queue(properties)),
-        (content.EXPIRATION, str(message.ttl_ms) if message.ttl_ms >= 0 else ""),
-        (content.MESSAGE_ID, bytes_text(message.id)),
-        (content.TYPE, properties.type),
-        (content.USER_ID, properties.user_id),
-        (content.APP_ID, properties.app_id),
-    )
-    fields = {flag: utf8(text) for flag, text in texts if text}
+    fields: Fields = {}
+    _set_text(fields, content.CONTENT_TYPE, properties.content_type)
+    _set_text(fields, content.CONTENT_ENCODING, properties.content_encoding)
+    _set_text(fields, content.CORRELATION_ID, bytes_text(properties.correlation_id))
+    _set_text(fields, content.REPLY_TO, reply_as_queue(properties))
+    _set_text(fields, content.EXPIRATION, str(message.ttl_ms) if message.ttl_ms >= 0 else "")
+    _set_text(fields, content.MESSAGE_ID, bytes_text(message.id))
+    _set_text(fields, content.TYPE, properties.type)
+    _set_text(fields, content.USER_ID, properties.user_id)
+    _set_text(fields, content.APP_ID, properties.app_id)
     fields[content.DELIVERY_MODE] = content.PERSISTENT if message.persistent else content.TRANSIENT
     if message.priority:
         fields[content.PRIORITY] = bytes((message.priority,))
@@ -201,9 +199,15 @@ def _foreign_fields(message: Message) -> tuple[Fields, Headers]:
     return fields, headers
 
 
+def _set_text(fields: Fields, flag: int, text: str) -> None:
+    if text:
+        fields[flag] = utf8(text)
+
+
 def _set_headers(headers: Headers, values: dict[str, Any]) -> None:
     named = {utf8(name): value for name, value in values.items()}
-    headers[:] = [header for header in headers if header[0] not in named]
+    if headers:
+        headers[:] = [header for header in headers if header[0] not in named]
     headers += [(name, encode_value(value)) for name, value in named.items() if len(name) <= MAX_SHORT]
     if pairs := [[name.decode(), value] for name, value in named.items() if len(name) > MAX_SHORT]:
         headers.append((_LONG_HEADERS, encode_value(pairs)))

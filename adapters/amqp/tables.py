@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any, Final
 
 from adapters.amqp.errors import AmqpError, Code, malformed
+from adapters.transport.integers import BYTES, four_bytes
 
 MAX_DEPTH: Final = 32  # tables and arrays within each other, the outermost included
 MAX_SHORT: Final = 255
@@ -29,11 +30,11 @@ def short(value: bytes) -> bytes:
     """A short string. What is too long is cut, never within a character."""
     if len(value) > MAX_SHORT:
         value = value[:MAX_SHORT].decode(errors="ignore").encode()
-    return bytes((len(value),)) + value
+    return BYTES[len(value)] + value
 
 
 def long(value: bytes) -> bytes:
-    return LENGTH.pack(len(value)) + value
+    return four_bytes(len(value)) + value
 
 
 def check_table(table: bytes) -> None:
@@ -154,11 +155,11 @@ def encode_value(value: Any, depth: int = 1) -> bytes:
 
 
 def utf8(text: str) -> bytes:
-    return text.encode(errors="replace")
+    return text.encode("utf-8", "replace")
 
 
 def _decode_fields(table: bytes) -> dict[str, Any]:
-    return {name.decode(errors="replace"): decode_value(value) for name, value in split_table(table)}
+    return {name.decode("utf-8", "replace"): decode_value(value) for name, value in split_table(table)}
 
 
 def _value_end(data: bytes, at: int) -> int:

@@ -5,11 +5,12 @@ from typing import Any, Final
 
 from adapters.amqp10 import frames
 from adapters.amqp10.context import ConnectionContext
-from adapters.amqp10.frames import PLAIN_HEADER, SASL_HEADER, START, AmqpError, encode_error, frame
+from adapters.amqp10.frames import PLAIN_HEADER, SASL_HEADER, START_BYTES, AmqpError, encode_error, frame
 from adapters.amqp10.session import AmqpSession
 from adapters.amqp10_format.convert import name_of
-from adapters.amqp10_format.decode import Malformed, Symbol, field, number
+from adapters.amqp10_format.decode import Malformed, field, number
 from adapters.amqp10_format.encode import NULL, binary, composite, encode, string, symbols, ubyte, uint, ushort
+from adapters.amqp10_format.values import Symbol
 from adapters.transport.connection import Connection
 from adapters.transport.connections import CloseReason
 from adapters.transport.handshake import plain_credentials
@@ -177,10 +178,10 @@ class Amqp10Connection:
 
     def _parse_frames(self, data: bytes) -> int:
         at, handshake = 0, self._handshake
-        while len(data) - at >= START.size and not self._connection.is_held and not self._is_closing:
+        while len(data) - at >= START_BYTES and not self._connection.is_held and not self._is_closing:
             if handshake.awaits_header:
-                handshake.take_header(data[at : at + START.size])
-                at += START.size
+                handshake.take_header(data[at : at + START_BYTES])
+                at += START_BYTES
                 continue
             size, offset, is_sasl, channel = frames.frame_start(data, at)
             if len(data) - at < size:

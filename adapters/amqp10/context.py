@@ -7,7 +7,7 @@ from typing import Any, Final
 from adapters.amqp10 import frames
 from adapters.amqp10.frames import SERIAL, AmqpError, ahead, encode_error, frame
 from adapters.amqp10_format.decode import number
-from adapters.amqp10_format.encode import FALSE, NULL, TRUE, binary, boolean, composite, uint
+from adapters.amqp10_format.encode import NULL, boolean, composite, uint
 from adapters.transport.connection import Connection
 from broker.api import Broker, Session
 from broker.model.errors import Refused
@@ -122,9 +122,9 @@ class SessionContext:
             link, serial, payload, is_settled = self._waiting[0]
             delivery, end = self._next_delivery, self._offset + most
             more = end < len(payload)
-            fields = uint(link.handle), uint(delivery), binary(delivery.to_bytes(4)), uint(0), boolean(is_settled)
-            start = composite(frames.TRANSFER, *fields, TRUE if more else FALSE)
-            parts.append(frame(self.channel, start + payload[self._offset : end]))
+            part = payload[self._offset : end]
+            parts.append(frames.transfer_start(self.channel, link.handle, delivery, len(part), is_settled, more))
+            parts.append(part)
             self.room, self._next_out, self._offset = self.room - 1, (self._next_out + 1) & SERIAL, end
             if not more:
                 self._waiting.popleft()

@@ -3,13 +3,16 @@
 import struct
 from typing import Any, Final
 
-from adapters.amqp10_format.decode import Decoder, Described, Malformed, Symbol
+from adapters.amqp10_format.decode import Decoder, Malformed
 from adapters.amqp10_format.encode import NULL, composite, string, symbol
+from adapters.amqp10_format.values import Described, Symbol
+from adapters.transport.integers import unsigned
 from broker.model.errors import Reason, Refused
 
 PLAIN_HEADER: Final = b"AMQP\0\1\0\0"
 SASL_HEADER: Final = b"AMQP\3\1\0\0"
 START: Final = struct.Struct(">IBBH")
+START_BYTES: Final = 8
 MIN_FRAME: Final = 512
 MAX_FRAME: Final = 128 << 10
 SERIAL: Final = 0xFFFF_FFFF  # ids and counts wrap around past this
@@ -38,6 +41,8 @@ SASL_CHALLENGE: Final = 0x42
 SASL_RESPONSE: Final = 0x43
 SASL_OUTCOME: Final = 0x44
 
+_TRANSFER: Final = struct.Struct(">IBxH7sIBIHIBH")
+_TRANSFER_LIST: Final = b"\0\x53\x14\xc0\x14\6\x70"  # six fields in 20 bytes, and the type of the first
 _NAMES: Final = {
     "open": OPEN, "begin": BEGIN, "attach": ATTACH, "flow": FLOW, "transfer": TRANSFER, "disposition": DISPOSITION,
     "detach": DETACH, "end": END, "close": CLOSE, "received": RECEIVED, "accepted": ACCEPTED, "rejected": REJECTED,
@@ -73,24 +78,34 @@ def encode_error(error: Exception | None) -> bytes:
 
 
 def frame(channel: int, body: bytes, is_sasl: bool = False) -> bytes:
-    return START.pack(START.size + len(body), 2, is_sasl, channel) + body
+    return START.pack(START_BYTES + len(body), 2, is_sasl, channel) + body
+
+
+def transfer_start(channel: int, handle: int, delivery: int, size: int, is_settled: bool, more: bool) -> bytes:
+    """The frame of a transfer, up to its `size` bytes of payload. The delivery's number is its tag too."""
+    flags = (0x42 - is_settled) << 8 | (0x42 - more)
+    return _TRANSFER.pack(
+        _TRANSFER.size + size, 2, channel, _TRANSFER_LIST, handle, 0x70, delivery, 0xA004, delivery, 0x43, flags
+    )
 
 
 def frame_start(data: bytes, at: int) -> tuple[int, int, bool, int]:
     """A frame's size, the offset of its body, whether it is SASL's, and its channel."""
-    size, words, kind, channel = START.unpack_from(data, at)
+    size, words, kind = unsigned(data, at, at + 4), data[at + 4], data[at + 5]
     if size > MAX_FRAME:
         raise AmqpError("connection:framing-error", f"a frame of {size} bytes is larger than {MAX_FRAME}")
-    if not START.size <= words * 4 <= size or kind > 1:
+    if not START_BYTES <= words * 4 <= size or kind > 1:
         raise AmqpError("connection:framing-error", "a frame's header is not valid")
-    return size, words * 4, kind == 1, channel
+    return size, words * 4, kind == 1, unsigned(data, at + 6, at + 8)
 
 
 def performative(body: bytes) -> tuple[int, list[Any], int]:
     """Its code, its fields and where its payload starts."""
     decoder = Decoder(body)
-    code, fields = unpack(decoder.value())
-    return code, fields, decoder.at
+    name, fields = decoder.composite()
+    if not isinstance(fields, list):
+        raise Malformed("expected a described list")
+    return _code_of(name), fields, decoder.at
 
 
 def unpack(value: Any) -> tuple[int, list[Any]]:
@@ -99,9 +114,11 @@ def unpack(value: Any) -> tuple[int, list[Any]]:
         return 0, []
     if not isinstance(value, Described) or not isinstance(value.value, list):
         raise Malformed("expected a described list")
-    name = value.descriptor
-    code = _CODES.get(name.name) if isinstance(name, Symbol) else name
-    return code if isinstance(code, int) else -1, value.value
+    return _code_of(value.descriptor), value.value
+
+
+def _code_of(name: Any) -> int:
+    return name if isinstance(name, int) else _CODES.get(name.name, -1) if isinstance(name, Symbol) else -1
 
 
 def ahead(serial: int, other: int) -> int:

@@ -9,7 +9,7 @@ from adapters.amqp10.context import WINDOW, AmqpLink, ConnectionContext, Session
 from adapters.amqp10.frames import SERIAL, AmqpError, encode_error
 from adapters.amqp10.publishing import PublisherLink, place_of
 from adapters.amqp10_format.convert import queue_address
-from adapters.amqp10_format.decode import Described, Malformed, Symbol, Timestamp, field, items, number
+from adapters.amqp10_format.decode import Malformed, field, items, number
 from adapters.amqp10_format.encode import (
     FALSE,
     NULL,
@@ -23,6 +23,7 @@ from adapters.amqp10_format.encode import (
     ulong,
     ushort,
 )
+from adapters.amqp10_format.values import Described, Symbol, Timestamp
 from broker.api import Session
 from broker.model.errors import Refused
 from broker.model.message import Message

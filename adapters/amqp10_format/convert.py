@@ -1,15 +1,15 @@
 """Between sections and the core's message, whichever protocol brought it."""
 
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final
 from urllib.parse import quote, unquote, unquote_to_bytes
 from uuid import UUID
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from adapters.amqp10_format.decode import Described, Encoded, Malformed, Symbol, Timestamp, decode, field, items, number
+from adapters.amqp10_format.decode import Malformed, decode, field, items, number
 from adapters.amqp10_format.encode import (
     NULL,
     boolean,
@@ -29,10 +29,12 @@ from adapters.amqp10_format.sections import (
     DATA,
     HEADER,
     PROPERTIES,
-    Sections,
+    around,
     split,
     value_of,
 )
+from adapters.amqp10_format.stored import Released, Sections
+from adapters.amqp10_format.values import Described, Encoded, Symbol, Timestamp
 from adapters.transport.text import bytes_text, header_text, text_bytes
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
@@ -47,9 +49,13 @@ _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _OF_A_DELIVERY: Final = ("x-exchange", "x-routing-key", "x-stream-offset")
 _USER_ID: Final = 1  # positions in the properties section
 _REPLY_TO: Final = 4
+_NO_SYMBOL: Final = Symbol("")
+_LONGEST_CACHED: Final = 64
 _MAX_UINT: Final = (1 << 32) - 1
 
 _decode_sections: Final = msgpack.Decoder(Sections).decode
+_decode_released: Final = msgpack.Decoder(Released).decode
+_encode_sections: Final = msgpack.Encoder().encode
 
 
 def register_format() -> None:
@@ -71,7 +77,7 @@ def read_message(
     sections, values, body = split(payload)
     if not keeps_delivery:
         sections.delivery = b""
-    message, to = Message(exchange, key, body, AMQP10, msgpack.encode(sections)), ""
+    message, to = Message(exchange, key, body, AMQP10, _encode_sections(sections)), ""
     if header := values.get(HEADER):
         message.persistent = field(header, 0, bool, False)
         message.priority, message.ttl_ms = number(header, 1, 0, 8), number(header, 2, -1)
@@ -143,11 +149,11 @@ def _read_properties(fields: list[Any]) -> Properties:
         return view
     if reply_to := field(fields, _REPLY_TO, str):
         view.reply_queue, view.reply_key = reply_parts(reply_to)
-    view.user_id = field(fields, _USER_ID, bytes, b"").decode(errors="replace")
+    view.user_id = field(fields, _USER_ID, bytes, b"").decode("utf-8", "replace")
     view.type = field(fields, 3, str, "")
     view.correlation_id = id_bytes(fields[5] if len(fields) > 5 else None)
-    view.content_type = field(fields, 6, Symbol, Symbol("")).name
-    view.content_encoding = field(fields, 7, Symbol, Symbol("")).name
+    view.content_type = field(fields, 6, Symbol, _NO_SYMBOL).name
+    view.content_encoding = field(fields, 7, Symbol, _NO_SYMBOL).name
     if (created := field(fields, 9, Timestamp)) is not None and created.ms > 0:
         view.timestamp = created.ms // 1000
     return view
@@ -178,10 +184,10 @@ def from_message(
     """The header is left as it was unless `is_first` says whether this is the message's first delivery."""
     sections = sections_of(message)
     if is_first is not None:
-        _set_header(message, sections, {3: boolean(is_first), 4: uint(min(delivery_count, _MAX_UINT))})
+        _set_header(message, sections, is_first, delivery_count)
     if annotations:
         sections.annotations = _with_entries(ANNOTATIONS, sections.annotations, annotations)
-    return sections.around(message.body)
+    return around(sections, message.body)
 
 
 def sections_of(message: Message) -> Sections:
@@ -205,29 +211,13 @@ def _own_sections(message: Message) -> Sections | None:
         sections.lead, sections.size = _data_lead(message.body), len(message.body)
     if message.origin:
         # Another site wrote these. Unless they are sound, a client might read in them what was never authorized.
-        found, values, body = split(sections.around(message.body))
+        found, values, body = split(around(sections, message.body))
         fields = values.get(PROPERTIES) or [None]
         id_bytes(fields[0])
         _read_properties(fields)
         if body != message.body or found != replace(sections, delivery=b""):
             return None
     return sections
-
-
-class _Released(Struct):
-    """The form of release 0.1.0, whose stores and sites may hold it: sections among neutral properties.
-
-    The core and the other protocols read it as any neutral message, so no start has to rewrite it.
-    """
-
-    sections: Sections | None = None
-    verbatim_part: tuple[int, bytes] = (0, b"")  # the delivery annotations, after their position
-    reply_queue: str = ""
-    reply_key: bytes = b""
-    user_id: str = ""
-
-
-_decode_released: Final = msgpack.Decoder(_Released).decode
 
 
 def _released_sections(message: Message) -> Sections | None:
@@ -266,7 +256,7 @@ def _foreign_sections(message: Message) -> Sections:
     ]
     if fields.count(NULL) < len(fields):
         sections.properties = composite(PROPERTIES, *fields)
-    _set_header(message, sections, {})
+    _set_header(message, sections)
     _set_headers(sections, properties.headers)
     return sections
 
@@ -276,7 +266,7 @@ def _amend(message: Message, sections: Sections) -> None:
     if message.id and message.id != id_bytes(decode(fields[0])):
         sections.properties = composite(PROPERTIES, _id(message.id), *fields[1:])
     if sections.header or message.ttl_ms >= 0:
-        _set_header(message, sections, {})
+        _set_header(message, sections)
     added = message.added or {}
     if USER_HEADER in added:
         sections.annotations = _without_forgeries(ANNOTATIONS, sections.annotations, added)
@@ -291,15 +281,24 @@ def _without_forgeries(code: int, section: bytes, added: dict[str, Any]) -> byte
     return _with_entries(code, section, forged) if forged else section
 
 
-def _set_header(message: Message, sections: Sections, changes: dict[int, bytes]) -> None:
-    fields = (items(sections.header) + [NULL] * 5)[:5]
-    fields[0] = boolean(message.persistent)
-    if message.priority:
-        fields[1] = ubyte(message.priority)
-    fields[2] = uint(min(message.ttl_ms, _MAX_UINT)) if message.ttl_ms >= 0 else NULL
-    for index, value in changes.items():
-        fields[index] = value
-    sections.header = composite(HEADER, *fields)
+def _set_header(message: Message, sections: Sections, is_first: bool | None = None, count: int = 0) -> None:
+    old = sections.header
+    make = _cached_header if len(old) <= _LONGEST_CACHED else _header
+    sections.header = make(old, message.persistent, message.priority, message.ttl_ms, is_first, count)
+
+
+def _header(old: bytes, persistent: bool, priority: int, ttl_ms: int, is_first: bool | None, count: int) -> bytes:
+    fields = (items(old) + [NULL] * 5)[:5]
+    fields[0] = boolean(persistent)
+    if priority:
+        fields[1] = ubyte(priority)
+    fields[2] = uint(min(ttl_ms, _MAX_UINT)) if ttl_ms >= 0 else NULL
+    if is_first is not None:
+        fields[3:] = boolean(is_first), uint(min(count, _MAX_UINT))
+    return composite(HEADER, *fields)
+
+
+_cached_header: Final = lru_cache(256)(_header)
 
 
 def _set_headers(sections: Sections, headers: dict[str, Any]) -> None:
@@ -326,7 +325,8 @@ def _with_entries(code: int, section: bytes, entries: dict[str, Any]) -> bytes:
         if name_of(decode(old[index])) not in entries:
             new += old[index : index + 2]
     for name, value in entries.items():
-        new += (symbol(name) if code == ANNOTATIONS else string(name), encode(value))
+        new.append(symbol(name) if code == ANNOTATIONS else string(name))
+        new.append(encode(value))
     return descriptor(code) + mapping(new)
 
 

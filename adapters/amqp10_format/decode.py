@@ -4,42 +4,19 @@ import struct
 from typing import Any, Final
 from uuid import UUID
 
-from msgspec import Struct
+from adapters.amqp10_format.values import Described, Encoded, Symbol, Timestamp
+from adapters.transport.integers import unsigned
 
 MAX_DEPTH: Final = 24
 MAX_VALUES: Final = 65_536  # for one `Decoder`
 # Likewise. The elements of an array of nulls take no bytes, so a tiny frame could otherwise cost as much as a huge one.
 MAX_SIZELESS: Final = 256
 
-_WIDTHS: Final = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}  # by the first half of a type's code
-_CONSTANTS: Final[dict[int, Any]] = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0}
-_UNSIGNED: Final = frozenset((0x50, 0x52, 0x53, 0x60, 0x70, 0x80))
 _SIGNED: Final = frozenset((0x51, 0x54, 0x55, 0x61, 0x71, 0x81))
-_LISTS: Final = (0x45, 0xC0, 0xD0)
-_MAPS: Final = (0xC1, 0xD1)
 
 
 class Malformed(ValueError):
     """The bytes are not valid AMQP 1.0."""
-
-
-class Symbol(Struct, frozen=True):
-    name: str
-
-
-class Timestamp(Struct, frozen=True):
-    ms: int
-
-
-class Encoded(Struct, frozen=True):
-    """A value as it is on the wire. Decimals are read as this."""
-
-    raw: bytes
-
-
-class Described(Struct, frozen=True):
-    descriptor: Any
-    value: Any
 
 
 COMPOUND_KEY: Final = Symbol("(compound)")  # stands for a list, a map or a described value that is a key of a map
@@ -51,10 +28,10 @@ def extent(data: bytes, at: int, code: int) -> tuple[int, int]:
     if kind < 4:
         raise Malformed(f"unknown type 0x{code:02x}")
     if kind < 0xA:
-        start, end = at, at + _WIDTHS[kind]
+        start, end = at, at + (1 << (kind - 4) >> 1)  # 0, 1, 2, 4, 8 or 16 bytes
     else:
         start = at + (4 if kind & 1 else 1)
-        end = start + int.from_bytes(data[at:start], "big")
+        end = start + unsigned(data, at, start) if start <= len(data) else start
     if end > len(data):
         raise Malformed("a value is cut short")
     return start, end
@@ -120,10 +97,10 @@ def number(fields: list[Any], index: int, default: int | None = None, bits: int 
 class Decoder:
     """Reads one value after another, within limits on their number and depth."""
 
-    def __init__(self, data: bytes, at: int = 0, most_values: int = MAX_VALUES) -> None:
+    def __init__(self, data: bytes, at: int = 0) -> None:
         self.at = at
         self._data = data
-        self._room = most_values
+        self._room = MAX_VALUES
         self._sizeless = 0
 
     def value(self, depth: int = 0) -> Any:
@@ -134,6 +111,13 @@ class Decoder:
             return self._content(code, depth)
         self._spend(2)
         return Described(self.value(depth + 1), self.value(depth + 1))
+
+    def composite(self) -> tuple[Any, Any]:
+        """The descriptor and the value of a described value, without a `Described` around them."""
+        if self._code():
+            raise Malformed("expected a described value")
+        self._spend(2)
+        return self.value(1), self.value(1)
 
     def _code(self) -> int:
         code = code_at(self._data, self.at)
@@ -146,13 +130,13 @@ class Decoder:
             raise Malformed(f"there are more than {MAX_VALUES} values")
 
     def _content(self, code: int, depth: int) -> Any:
-        if code in _CONSTANTS:
-            return _CONSTANTS[code]
+        if 0x40 <= code <= 0x44:
+            return None if code == 0x40 else code == 0x41 if code <= 0x42 else 0
         start, end = extent(self._data, self.at, code)
         self.at = end
-        if code in _UNSIGNED:
-            return int.from_bytes(self._data[start:end], "big")
-        if code in _LISTS or code in _MAPS or code in (0xE0, 0xF0):
+        if code in (0x50, 0x52, 0x53, 0x60, 0x70, 0x80):
+            return unsigned(self._data, start, end)
+        if code in (0x45, 0xC0, 0xD0, 0xC1, 0xD1, 0xE0, 0xF0):
             return [] if code == 0x45 else self._compound(code, start, end, depth + 1)
         try:
             return _scalar(code, self._data[start:end])
@@ -163,12 +147,14 @@ class Decoder:
         if depth > MAX_DEPTH:
             raise Malformed(f"values are nested more than {MAX_DEPTH} deep")
         self.at = start + (4 if code & 0x10 else 1)
-        count = int.from_bytes(self._data[start : self.at], "big")
+        if self.at > end:
+            raise Malformed("the size of a list, map or array is not that of its items")
+        count = unsigned(self._data, start, self.at)
         self._spend(count)
         values = self._array(count, depth) if code >= 0xE0 else [self.value(depth) for _ in range(count)]
         if self.at != end:
             raise Malformed("the size of a list, map or array is not that of its items")
-        if code not in _MAPS:
+        if code not in (0xC1, 0xD1):
             return values
         if count % 2:
             raise Malformed("a map has a key without a value")
@@ -176,7 +162,7 @@ class Decoder:
 
     def _array(self, count: int, depth: int) -> list[Any]:
         code = self._code()
-        if _WIDTHS.get(code >> 4) == 0:
+        if code >> 4 == 4:
             self._sizeless += count
             if self._sizeless > MAX_SIZELESS:
                 raise Malformed(f"arrays have more than {MAX_SIZELESS} elements that take no bytes")
@@ -190,6 +176,8 @@ class Decoder:
 
 
 def _hashable(key: Any) -> Any:
+    if isinstance(key, str):
+        return key
     if isinstance(key, UUID):  # its hash is not salted, so thousands could be made to collide
         return str(key)
     # Python has no such keys. They are not spelled out, as an array repeats its descriptor for each element.

@@ -5,7 +5,9 @@ from datetime import datetime
 from typing import Any, Final
 from uuid import UUID
 
-from adapters.amqp10_format.decode import MAX_DEPTH, Described, Encoded, Symbol, Timestamp
+from adapters.amqp10_format.decode import MAX_DEPTH
+from adapters.amqp10_format.values import Described, Encoded, Symbol, Timestamp
+from adapters.transport.integers import BYTES, four_bytes
 
 NULL: Final = b"\x40"
 TRUE: Final = b"\x41"
@@ -17,7 +19,7 @@ def boolean(value: bool) -> bytes:
 
 
 def ubyte(value: int) -> bytes:
-    return bytes((0x50, value))
+    return b"\x50" + BYTES[value]
 
 
 def ushort(value: int) -> bytes:
@@ -25,16 +27,16 @@ def ushort(value: int) -> bytes:
 
 
 def uint(value: int) -> bytes:
-    return bytes((0x52, value)) if value < 256 else b"\x70" + value.to_bytes(4, "big")
+    return b"\x52" + BYTES[value] if value < 256 else b"\x70" + four_bytes(value)
 
 
 def ulong(value: int) -> bytes:
-    return bytes((0x53, value)) if value < 256 else b"\x80" + value.to_bytes(8, "big")
+    return b"\x53" + BYTES[value] if value < 256 else b"\x80" + value.to_bytes(8, "big")
 
 
 def sized(code: int, size: int) -> bytes:
     """What goes before so many bytes. `code` is that of the type's short form."""
-    return bytes((code, size)) if size < 256 else bytes((code | 0x10,)) + size.to_bytes(4, "big")
+    return BYTES[code] + BYTES[size] if size < 256 else BYTES[code | 0x10] + four_bytes(size)
 
 
 def binary(value: bytes) -> bytes:
@@ -42,7 +44,7 @@ def binary(value: bytes) -> bytes:
 
 
 def string(value: str) -> bytes:
-    raw = value.encode(errors="replace")
+    raw = value.encode("utf-8", "replace")
     return sized(0xA1, len(raw)) + raw
 
 
@@ -57,7 +59,7 @@ def symbols(names: list[str]) -> bytes:
 
 
 def descriptor(code: int) -> bytes:
-    return bytes((0, 0x53, code))
+    return b"\0\x53" + BYTES[code]
 
 
 def composite(code: int, *fields: bytes) -> bytes:
@@ -101,5 +103,5 @@ def encode(value: Any, depth: int = 2) -> bytes:
 
 def _compound(code: int, count: int, content: bytes) -> bytes:
     if len(content) < 255 and count < 256:
-        return bytes((code, len(content) + 1, count)) + content
+        return BYTES[code] + BYTES[len(content) + 1] + BYTES[count] + content
     return struct.pack(">BII", code | 0x10, len(content) + 4, count) + content

@@ -1,11 +1,10 @@
-"""The sections of a message, and how the core's message holds them."""
+"""The sections of a message."""
 
-from functools import lru_cache
 from typing import Any, Final
 
-from msgspec import Struct
-
-from adapters.amqp10_format.decode import COMPOUND_KEY, MAX_VALUES, Decoder, Malformed, Symbol, extent, skip
+from adapters.amqp10_format.decode import COMPOUND_KEY, Decoder, Malformed, extent, skip
+from adapters.amqp10_format.stored import Sections
+from adapters.amqp10_format.values import Symbol
 
 HEADER: Final = 0x70
 DELIVERY: Final = 0x71
@@ -19,36 +18,24 @@ FOOTER: Final = 0x78
 
 MAX_METADATA: Final = 128 << 10  # all sections but the body
 _MAX_SECTIONS: Final = 4096
-_LONGEST_CACHED: Final = 256  # in bytes, and in values
 _NAMES: Final = (
     "header:list", "delivery-annotations:map", "message-annotations:map", "properties:list",
     "application-properties:map", "data:binary", "amqp-sequence:list", "amqp-value:*", "footer:map",
 )  # fmt: skip
+_FIELDS: Final = ("header", "delivery", "annotations", "properties", "application", "", "", "", "footer")
 _CODES: Final = {f"amqp:{name}": HEADER + index for index, name in enumerate(_NAMES)}
 
 
-class Sections(Struct, array_like=True, gc=False):
-    """All of a message but its body, as it was encoded. In MessagePack, it is the properties of the core's message."""
-
-    header: bytes = b""
-    annotations: bytes = b""
-    properties: bytes = b""
-    application: bytes = b""
-    lead: bytes = b""  # what goes before the body; empty if the body is whole sections
-    footer: bytes = b""
-    size: int = 0  # of the body that these came with
-    delivery: bytes = b""  # the delivery annotations, which only the stream protocol gives back
-
-    def around(self, body: bytes) -> bytes:
-        return b"".join(
-            (self.header, self.annotations, self.properties, self.application, self.lead, body, self.footer)
-        )
+def around(sections: Sections, body: bytes) -> bytes:
+    """The whole message."""
+    front = sections.header + sections.annotations + sections.properties + sections.application + sections.lead
+    return front + body + sections.footer
 
 
 def split(payload: bytes) -> tuple[Sections, dict[int, Any], bytes]:
     """The sections, their values by code, and the body. The body's own values are not looked into."""
     decoder, last, metadata, count = Decoder(payload), 0, 0, 0
-    raw: dict[int, bytes] = {}
+    sections = Sections()
     values: dict[int, Any] = {}
     lead_start = body_start = body_end = 0
     while decoder.at < len(payload):
@@ -75,41 +62,28 @@ def split(payload: bytes) -> tuple[Sections, dict[int, Any], bytes]:
         metadata += end - start
         if metadata > MAX_METADATA:
             raise Malformed(f"the sections around the body take more than {MAX_METADATA} bytes")
-        raw[code], decoder.at = payload[start:end], end
-        values[code] = value_of(code, raw[code])
-    front = [raw.get(code, b"") for code in (HEADER, ANNOTATIONS, PROPERTIES, APPLICATION)]
-    lead, body = payload[lead_start:body_start], payload[body_start:body_end]
-    footer, delivery = raw.get(FOOTER, b""), raw.get(DELIVERY, b"")
-    return Sections(front[0], front[1], front[2], front[3], lead, footer, len(body), delivery), values, body
+        raw, decoder.at = payload[start:end], end
+        values[code] = value_of(code, raw)
+        setattr(sections, _FIELDS[code - HEADER], raw)
+    sections.lead, sections.size = payload[lead_start:body_start], body_end - body_start
+    return sections, values, payload[body_start:body_end]
 
 
 def value_of(code: int, section: bytes) -> Any:
-    """What a section other than the body holds. Do not change it: the short ones, which tend to repeat, are cached."""
+    """What a section other than the body holds."""
     if not section:
         return None
-    if len(section) <= _LONGEST_CACHED:
-        try:
-            return _cached_value(code, section, _LONGEST_CACHED)
-        except Malformed:  # it may only have too many values: a short array can stand for thousands
-            pass
-    return _value(code, section, MAX_VALUES)
-
-
-def _value(code: int, section: bytes, most_values: int) -> Any:
-    decoder, name = Decoder(section, 0, most_values), _NAMES[code - HEADER]
+    decoder = Decoder(section)
     if _section_code(section, decoder) != code:
-        raise Malformed(f"another section stands in the place of {name}")
+        raise Malformed(f"another section stands in the place of {_NAMES[code - HEADER]}")
     at, value = decoder.at, decoder.value()
-    kind = list if code in (HEADER, PROPERTIES) else dict
-    if decoder.at < len(section) or (value is not None and (not isinstance(value, kind) or section[at] >= 0xE0)):
-        raise Malformed(f"the section {name} holds another type")
+    is_right = isinstance(value, list) if code in (HEADER, PROPERTIES) else isinstance(value, dict)
+    if decoder.at < len(section) or (value is not None and (not is_right or section[at] >= 0xE0)):
+        raise Malformed(f"the section {_NAMES[code - HEADER]} holds another type")
     if code in (ANNOTATIONS, APPLICATION) and value and COMPOUND_KEY in value:
         # A lenient client would make a name of it, which the site has not seen.
-        raise Malformed(f"the section {name} has a key that is not of a simple type")
+        raise Malformed(f"the section {_NAMES[code - HEADER]} has a key that is not of a simple type")
     return value
-
-
-_cached_value: Final = lru_cache(maxsize=512)(_value)
 
 
 def _section_code(payload: bytes, decoder: Decoder) -> int:
@@ -117,7 +91,7 @@ def _section_code(payload: bytes, decoder: Decoder) -> int:
         raise Malformed("a message holds something that is not a section")
     decoder.at += 1
     name = decoder.value()
-    code = _CODES.get(name.name) if isinstance(name, Symbol) else name
-    if not isinstance(code, int) or not HEADER <= code <= FOOTER:
+    code = name if isinstance(name, int) else _CODES.get(name.name) if isinstance(name, Symbol) else None
+    if code is None or not HEADER <= code <= FOOTER:
         raise Malformed("a message holds an unknown section")
     return code

@@ -2,14 +2,14 @@
 
 import secrets
 from collections.abc import Iterable
-from datetime import datetime
-from typing import Annotated, Any, Final
+from typing import Any, Final
 
-from msgspec import Meta, Raw, Struct, field, json
+from msgspec import json
 from msgspec.structs import replace
 
 from adapters.http import header_names
 from adapters.http.errors import Failure, invalid
+from adapters.http.messages import Delivery, Draft
 from adapters.http.urls import QUEUES, TOPICS, topic_key, unquoted, whole_number
 from adapters.transport.text import bytes_text, header_text, id_bytes, id_text, text_bytes
 from broker.model.message import MAX_TTL_MS, Message
@@ -29,52 +29,10 @@ _SINGLE: Final = {
     for name in ("Idempotency-Key", "Content-Type", "Content-Encoding", "Reply-To", "Correlation-Id", "Expiration")
 }
 _EMPTY: Final = Properties()
+_IDS_PER_DRAW: Final = 128
 
-
-class Draft(Struct, forbid_unknown_fields=True):
-    """A message to publish. What it leaves out comes from the request's URL and headers."""
-
-    body: Raw = field(default_factory=Raw)
-    body_base64: bytes | None = None
-    id: str = ""
-    topic: str | None = None
-    key: str | None = None
-    content_type: str = ""
-    content_encoding: str = ""
-    headers: dict[str, Any] = {}
-    reply_to: str = ""
-    correlation_id: str = ""
-    expiration: Annotated[int, Meta(ge=0, le=MAX_TTL_MS)] | None = None
-    priority: Annotated[int, Meta(ge=0, le=255)] | None = None
-    retain: bool | None = None
-
-
-class Delivery(Struct, omit_defaults=True):
-    """A message as a subscriber gets it. It has `body` if that is UTF-8, and else `body_base64`."""
-
-    exchange: str
-    key: str
-    topic: str | None = None
-    id: str | None = None
-    content_type: str = ""
-    content_encoding: str = ""
-    headers: dict[str, str] = {}
-    reply_to: str = ""
-    correlation_id: str = ""
-    expiration: int | None = None
-    priority: int = 0
-    timestamp: int | None = None
-    type: str = ""
-    app_id: str = ""
-    user_id: str = ""
-    retained: bool = False
-    redelivered: bool | None = None
-    deliveries: int | None = None
-    receipt: str = ""
-    sequence: int | None = None
-    time: datetime | None = None
-    body: str | None = None
-    body_base64: bytes | None = None
+_unused_ids: Final[list[bytes]] = []
+_decode_text: Final = json.Decoder(str).decode
 
 
 def read_headers(raw: Iterable[tuple[bytes, bytes]]) -> Draft:
@@ -116,7 +74,7 @@ def to_message(draft: Draft, exchange: str, key: bytes, body: bytes) -> Message:
         body,
         properties=encoded,
         id=_short(id_bytes(draft.id), "the id"),
-        minted=b"" if draft.id else secrets.token_hex(16).encode(),
+        minted=b"" if draft.id else _mint(),
         persistent=True,
         retain=bool(draft.retain),
         priority=draft.priority or 0,
@@ -169,6 +127,14 @@ def to_delivery(message: Message) -> Delivery:
     except UnicodeDecodeError:
         delivery.body_base64 = message.body
     return delivery
+
+
+def _mint() -> bytes:
+    """Drawn many at a time, since each draw is a system call."""
+    if not _unused_ids:
+        digits = secrets.token_hex(16 * _IDS_PER_DRAW).encode()
+        _unused_ids.extend([digits[at : at + 32] for at in range(0, len(digits), 32)])
+    return _unused_ids.pop()
 
 
 def _valid_text(text: str) -> str:
@@ -226,5 +192,5 @@ def _line_body(line: Draft) -> tuple[bytes, bool]:
     if line.body_base64 is not None:
         return line.body_base64, False
     if written.startswith(b'"'):
-        return json.decode(written, type=str).encode(), False
+        return _decode_text(written).encode(), False
     return written, True

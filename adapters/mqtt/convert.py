@@ -30,9 +30,12 @@ def to_message(publish: Publish, key: bytes, sender: str, given: PropertySet | N
         if properties.RESPONSE_TOPIC in given.strings:
             key_of(given.strings[properties.RESPONSE_TOPIC], "the response topic")
         # As in Mosquitto, 0 is no expiry.
-        ttl_ms = min(given.numbers.pop(properties.MESSAGE_EXPIRY, 0) * 1000, MAX_TTL_MS) or -1
-        message_id = next((text_bytes(value.decode()) for name, value in given.user if name == ID_PROPERTY), b"")
-        raw = encode_properties(given)
+        ttl_ms = min(given.take(properties.MESSAGE_EXPIRY) * 1000, MAX_TTL_MS) or -1
+        for name, value in given.user:
+            if name == ID_PROPERTY:
+                message_id = text_bytes(value.decode())
+                break
+        raw = given.raw or encode_properties(given)
     if publish.qos == 2:
         raw = _QOS_2_MARK + raw
     return Message(
@@ -50,16 +53,23 @@ def qos_of(message: Message) -> int:
 def decode_neutral(raw: bytes) -> Properties:
     """For other protocols. A name given more than once has the list of its values."""
     given = _decode_stored(raw)
-    values: dict[str, list[str]] = {}
+    headers: dict[str, Any] = {}
     for name, value in given.user:
-        if name != ID_PROPERTY:
-            values.setdefault(name.decode(), []).append(value.decode())
-    return Properties(
-        content_type=given.strings.get(properties.CONTENT_TYPE, b"").decode(),
-        headers={name: texts[0] if len(texts) == 1 else texts for name, texts in values.items()},
-        correlation_id=given.strings.get(properties.CORRELATION_DATA, b""),
-        reply_key=swap_separators(given.strings.get(properties.RESPONSE_TOPIC, b"")),
-    )
+        if name == ID_PROPERTY:
+            continue
+        text = name.decode()
+        if text not in headers:
+            headers[text] = value.decode()
+        elif isinstance(earlier := headers[text], list):
+            earlier.append(value.decode())
+        else:
+            headers[text] = [earlier, value.decode()]
+    strings = given.strings
+    view = Properties(strings.get(properties.CONTENT_TYPE, b"").decode(), "", headers)
+    view.correlation_id = strings.get(properties.CORRELATION_DATA, b"")
+    if properties.RESPONSE_TOPIC in strings:
+        view.reply_key = swap_separators(strings[properties.RESPONSE_TOPIC])
+    return view
 
 
 def properties_for(message: Message) -> bytes:

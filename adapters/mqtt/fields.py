@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 from adapters.mqtt.codes import MALFORMED, ProtocolError
+from adapters.transport.integers import BYTES, two_bytes, unsigned
 
 # The standard lets a receiver close the connection on any of these, and Mosquitto's clients do. One such message
 # would then block a session for good, so they are neither accepted nor sent.
@@ -11,12 +12,11 @@ UNFIT_CHARACTERS: Final = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".j
     chr(plane << 16 | 0xFFFE) + chr(plane << 16 | 0xFFFF) for plane in range(17)
 )
 _find_unfit: Final = re.compile(f"[{UNFIT_CHARACTERS}]").search
-_ONE_BYTE: Final = tuple(bytes([number]) for number in range(128))
 
 
 def varint(number: int) -> bytes:
     if number < 128:
-        return _ONE_BYTE[number]
+        return BYTES[number]
     digits = bytearray()
     while number >= 128:
         digits.append(number & 127 | 128)
@@ -27,15 +27,15 @@ def varint(number: int) -> bytes:
 
 def prefixed(value: bytes) -> bytes:
     """A string or binary field."""
-    return len(value).to_bytes(2) + value
+    return two_bytes(len(value)) + value
 
 
 def check_text(value: bytes, what: str) -> None:
     try:
-        unfit = _find_unfit(value.decode())
+        text = value.decode()
     except UnicodeDecodeError:
         raise ProtocolError(MALFORMED, f"{what} is not UTF-8") from None
-    if unfit:
+    if not text.isprintable() and (unfit := _find_unfit(text)):
         raise ProtocolError(MALFORMED, f"{what} holds the character U+{ord(unfit[0]):04X}")
 
 
@@ -56,19 +56,17 @@ class Reader:
         return self.at < self._end
 
     def take(self, size: int, what: str) -> bytes:
-        start = self.at
-        self.at += size
-        if self.at > self._end:
-            raise ProtocolError(MALFORMED, f"{what} is cut off")
+        start = self._advance(size, what)
         return self._data[start : self.at]
 
     def number(self, size: int, what: str) -> int:
-        return int.from_bytes(self.take(size, what))
+        start = self._advance(size, what)
+        return unsigned(self._data, start, self.at)
 
     def varint(self, what: str) -> int:
         number = 0
         for shift in (0, 7, 14, 21):
-            digit = self.take(1, what)[0]
+            digit = self.number(1, what)
             number |= (digit & 127) << shift
             if digit < 128:
                 return number
@@ -85,3 +83,10 @@ class Reader:
     def finish(self, what: str) -> None:
         if self.has_more():
             raise ProtocolError(MALFORMED, f"{what} has {self._end - self.at} bytes too many")
+
+    def _advance(self, size: int, what: str) -> int:
+        """Returns where it was."""
+        self.at += size
+        if self.at > self._end:
+            raise ProtocolError(MALFORMED, f"{what} is cut off")
+        return self.at - size

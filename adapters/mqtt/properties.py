@@ -67,12 +67,21 @@ _NUMBER_SIZES: Final = {
 }
 _BINARY: Final = frozenset({CORRELATION_DATA, AUTHENTICATION_DATA})
 _NEVER_ZERO: Final = frozenset({SUBSCRIPTION_ID, RECEIVE_MAXIMUM, TOPIC_ALIAS, MAXIMUM_PACKET_SIZE})
+_LABELS: Final = [f"property {name}" for name in range(256)]
 
 
 class PropertySet(Struct):
     numbers: dict[int, int] = {}
     strings: dict[int, bytes] = {}
     user: list[tuple[bytes, bytes]] = []
+    raw: bytes = b""  # what they were decoded from, until one is taken out
+
+    def take(self, name: int) -> int:
+        """Takes a number out. It is 0 if there is none."""
+        if name not in self.numbers:
+            return 0
+        self.raw = b""
+        return self.numbers.pop(name)
 
 
 def read_raw(reader: Reader) -> bytes:
@@ -84,13 +93,13 @@ def read_raw(reader: Reader) -> bytes:
 
 
 def decode_properties(raw: bytes, allowed: frozenset[int]) -> PropertySet:
-    found, reader = PropertySet(), Reader(raw, 0, len(raw))
+    found, reader = PropertySet({}, {}, [], raw), Reader(raw, 0, len(raw))
     while reader.has_more():
-        name = reader.take(1, "a property")[0]
+        name = reader.number(1, "a property")
         if name == USER_PROPERTY:
             found.user.append((reader.text("a user property's name"), reader.text("a user property's value")))
             continue
-        what = f"property {name}"
+        what = _LABELS[name]
         if name not in allowed:
             raise ProtocolError(MALFORMED, f"{what} does not belong in this packet")
         if name in found.numbers or name in found.strings:

@@ -8,6 +8,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from adapters.rabbit_stream.codes import RESPONSE, Code, Key, OffsetType, StreamError
+from adapters.transport.integers import unsigned
 
 MAX_ITEMS: Final = 10_000  # in a list or a map
 MAX_ENTRIES: Final = 100_000  # in a publish, and likewise the messages in all its batches
@@ -21,7 +22,6 @@ _FROM_CLIENTS: Final = {int(key): key for key in Key if key.layout or key is Key
 _NUMBERS: Final = {letter: struct.Struct(">" + letter) for letter in "BHIQqhi"}
 _SIZE: Final = _NUMBERS["I"]
 _HEAD: Final = struct.Struct(">IHH")
-_ENTRY: Final = struct.Struct(">QI")
 _CHUNK: Final = struct.Struct(">BBBHIqQQIIII")
 _CHUNK_MAGIC: Final = 0x50
 _EPOCH: Final = 1  # counts a stream's changes of leader
@@ -162,7 +162,8 @@ class _Cursor:
             self._sized("h")
             size = self.number("I")
         else:
-            number, size = _ENTRY.unpack(self.take(_ENTRY.size))
+            head = self.take(12)
+            number, size = unsigned(head, 0, 4) << 32 | unsigned(head, 4, 8), unsigned(head, 8, 12)
         kind = size >> 24
         if not kind & _IS_BATCH:
             return number, self.take(size)

@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from adapters.amqp10_format import convert
 from adapters.amqp10_format.decode import Decoder, Malformed, field
-from adapters.amqp10_format.sections import split
+from adapters.amqp10_format.sections import around, split
 from broker.model.message import Message
 from broker.model.properties import NEUTRAL
 from broker.model.sender_headers import CLIENT_HEADER, USER_HEADER, may_be_forged
@@ -42,7 +42,7 @@ def to_bytes(message: Message) -> bytes:
     if is_bare and not _may_show_a_sender(body) and not _may_show_a_stamp(body):
         return body
     sections = convert.sections_of(message)
-    data = sections.around(body)
+    data = around(sections, body)
     if not sections.delivery or message.amended:
         return data
     whole = sections.header + sections.delivery + data[len(sections.header) :]

@@ -9,8 +9,9 @@ from fastapi import Request, Response
 from msgspec import DecodeError, Raw, Struct, json
 from msgspec.structs import replace
 
-from adapters.http.convert import JSON_TYPE, MAX_PROPERTIES, Draft, line_to_message, read_headers, to_message
+from adapters.http.convert import JSON_TYPE, MAX_PROPERTIES, line_to_message, read_headers, to_message
 from adapters.http.errors import Failure, from_refusal, invalid, json_response, shown
+from adapters.http.messages import Draft
 from adapters.http.server.limits import RequestLimits, blocked
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in, topic_key
@@ -25,6 +26,7 @@ from broker.model.settings import TOPIC_EXCHANGE
 _OPTIONS: Final = ("batch", "priority", "vhost")
 # Of a batch, this much is routed before subscribers and other clients get a turn.
 _COST_PER_TURN: Final = 256 << 10
+_LINES_PER_TURN: Final = 1024
 MAX_LINES: Final = 10_000
 BODIES: Final = "bodies"  # each line is one message's body
 MESSAGES: Final = "messages"  # each line describes a message
@@ -103,9 +105,9 @@ class Publishing:
                 if form == OFF:
                     messages = [to_message(draft, exchange, key, body)]
                 else:
-                    messages = _read_batch(body, form, draft, exchange, key, size, limit)
+                    messages = await _read_batch(body, form, draft, exchange, key, size, limit)
                 if form == MESSAGES:
-                    _check_lines(session, messages, body)
+                    await _check_lines(session, messages, body)
                 accepted, failure = await _route(session, messages, stream)
                 await limits.stored()
         if failure is None:
@@ -126,8 +128,10 @@ def _check_destination(session: Session, exchange: str, key: bytes) -> None:
         raise Refused(Reason.NOT_FOUND, f"no queue {shown(key.decode())} in vhost {session.vhost_name!r}")
 
 
-def _check_lines(session: Session, messages: list[Message], body: bytes) -> None:
+async def _check_lines(session: Session, messages: list[Message], body: bytes) -> None:
     for index, message in enumerate(messages):
+        if index % _LINES_PER_TURN == _LINES_PER_TURN - 1:
+            await asyncio.sleep(0)
         try:
             session.check_rights(message)
         except Refused as refused:
@@ -179,7 +183,7 @@ def _batch_form(asked: str | None, shared: Draft) -> str:
     return form
 
 
-def _read_batch(
+async def _read_batch(
     text: bytes, form: str, shared: Draft, exchange: str, key: bytes, message_size: int, batch_size: int
 ) -> list[Message]:
     lines = text.removeprefix(BOM_UTF8).split(b"\n", MAX_LINES)
@@ -187,6 +191,8 @@ def _read_batch(
         raise Failure(413, "too_large", f"the batch has more than the limit of {MAX_LINES} lines")
     messages, total = [], 0
     for number, line in enumerate(lines, 1):
+        if number % _LINES_PER_TURN == 0:
+            await asyncio.sleep(0)
         if not line or line.isspace():
             continue
         # A batch that is sent again gets the same ids.

@@ -13,8 +13,9 @@ from typing import Final
 from fastapi import Request, Response
 from msgspec import Struct
 
-from adapters.http.convert import Delivery, to_delivery
+from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
+from adapters.http.messages import Delivery
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in

@@ -12,8 +12,9 @@ from adapters.http.api import pull
 from adapters.http.api.events import Subscribing
 from adapters.http.api.publish import BODIES, MAX_LINES, MESSAGES, OFF, Accepted, AcceptedBatch, Publishing
 from adapters.http.api.streams import MAX_RANGE_MESSAGES, RANGE_MESSAGES, Range, StreamReading
-from adapters.http.convert import JSON_TYPE, Delivery, Draft
+from adapters.http.convert import JSON_TYPE
 from adapters.http.errors import Failure, answer
+from adapters.http.messages import Delivery, Draft
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.server.server import send_at_once

@@ -308,5 +308,5 @@ def _will_of(will: Publish, sender: str, size_limit: int) -> Will:
     if len(will.body) > size_limit:
         raise ProtocolError(codes.TOO_LARGE, f"the will has {len(will.body)} bytes, and the limit is {size_limit}")
     given = decode_properties(will.properties, properties.OF_WILL)
-    delay = given.numbers.pop(properties.WILL_DELAY, 0)
+    delay = given.take(properties.WILL_DELAY)
     return Will(to_message(will, key, sender, given), delay)

@@ -41,7 +41,7 @@ class Publishing:
         self._registry.received += 1
         if publish.properties:
             given = decode_properties(publish.properties, properties.OF_PUBLISH)
-            alias = given.numbers.pop(properties.TOPIC_ALIAS, 0)
+            alias = given.take(properties.TOPIC_ALIAS)
             key = self._resolve(alias, publish.topic) if alias else key_of(publish.topic)
             message = to_message(publish, key, self._session.name, given)
         else:

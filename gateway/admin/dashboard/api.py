@@ -10,8 +10,9 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from msgspec import Struct
 from msgspec.structs import replace
 
-from adapters.http.convert import Delivery, to_delivery
+from adapters.http.convert import to_delivery
 from adapters.http.errors import Failure, invalid, json_response, shown
+from adapters.http.messages import Delivery
 from adapters.transport.text import id_text
 from broker.inspect import views
 from broker.inspect.scope import Scope

@@ -12,9 +12,10 @@ from proton import Data
 
 from adapters.amqp10 import frames
 from adapters.amqp10_format.convert import from_message, register_format, to_message
-from adapters.amqp10_format.decode import Described, Malformed, Symbol, Timestamp, decode, skip
+from adapters.amqp10_format.decode import Malformed, decode, skip
 from adapters.amqp10_format.encode import NULL, composite, descriptor, encode, mapping, string
 from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, PROPERTIES
+from adapters.amqp10_format.values import Described, Symbol, Timestamp
 from broker.model.properties import properties_of
 
 register_format()

@@ -11,9 +11,9 @@ from proton.utils import LinkDetached
 from adapters.amqp.server.server import AmqpServer
 from adapters.amqp10 import frames
 from adapters.amqp10.server import Amqp10Server
-from adapters.amqp10_format.decode import Symbol
 from adapters.amqp10_format.encode import FALSE, NULL, TRUE, composite, descriptor, encode, uint
 from adapters.amqp10_format.sections import ANNOTATIONS, APPLICATION, split
+from adapters.amqp10_format.values import Symbol
 from broker.model.identity import Identity
 from broker.model.stream_settings import StreamSettings
 from broker.session.streams import MAX_UNSETTLED

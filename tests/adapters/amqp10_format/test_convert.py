@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from adapters.amqp10_format.convert import from_message, register_format, to_message
 from adapters.amqp10_format.encode import NULL, composite, descriptor, encode, mapping, string, symbol, ulong
-from adapters.amqp10_format.sections import APPLICATION, PROPERTIES, Sections, split, value_of
+from adapters.amqp10_format.sections import APPLICATION, PROPERTIES, around, split, value_of
+from adapters.amqp10_format.stored import Sections
 from adapters.rabbit_stream.convert import to_bytes
 from broker.model.message import Message
 from broker.model.properties import AMQP10, NEUTRAL, may_want_reply, properties_of
@@ -46,7 +47,7 @@ def test_either_form_gives_the_same_to_every_reader(message, origin):
     assert (view.user_id, view.reply_queue, view.headers) == ("boss", "r", {"n": "7"})
     assert may_want_reply(message)
     assert to_bytes(message) == PAYLOAD
-    assert from_message(message) == split(PAYLOAD)[0].around(b"m") != PAYLOAD
+    assert from_message(message) == around(split(PAYLOAD)[0], b"m") != PAYLOAD
     assert header_fingerprint(message) == header_fingerprint(FORMS["released"]) != b""
 
 
@@ -86,10 +87,7 @@ def test_another_site_cannot_hide_a_reply_address_from_the_authorizer(format, hi
     assert PROPERTIES not in split(from_message(message))[1]
 
 
-def test_a_short_section_that_stands_for_thousands_of_values_is_read_but_not_cached():
+def test_a_short_section_that_stands_for_thousands_of_values_is_read():
     content = (200).to_bytes(4) + b"\0\x40" * 10 + b"\x40"  # an array of nulls, each described ten times
     swollen = descriptor(APPLICATION) + mapping([string("a"), b"\xf0" + len(content).to_bytes(4) + content])
-    usual = descriptor(APPLICATION) + mapping([string("a"), string("b")])
     assert len(value_of(APPLICATION, swollen)["a"]) == 200
-    assert value_of(APPLICATION, swollen) is not value_of(APPLICATION, swollen)
-    assert value_of(APPLICATION, usual) is value_of(APPLICATION, usual)

@@ -10,8 +10,8 @@ import pytest
 from adapters.amqp import frames as amqp_frames
 from adapters.amqp.methods import Method
 from adapters.amqp10 import frames
-from adapters.amqp10_format.decode import Described, Symbol
 from adapters.amqp10_format.encode import NULL, TRUE, composite, encode, string, uint
+from adapters.amqp10_format.values import Described, Symbol
 from tests.adapters.amqp.server import celery_app
 from tests.adapters.amqp.server.support import Bare, unique, url
 from tests.adapters.amqp10.clients import Raw as Amqp10
