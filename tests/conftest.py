@@ -13,6 +13,7 @@ from tests.support.artemis import Artemis
 from tests.support.install import UnavailableError
 from tests.support.line import Line
 from tests.support.peers import Mosquitto, NatsServer, RabbitMQ
+from tests.support.released import released_packages
 from tests.support.site import Site
 
 pytest_plugins = ["tests.support.schedule"]
@@ -163,6 +164,15 @@ def mosquitto(tmp_path_factory):
 @pytest.fixture(scope="session")
 def nats_server(tmp_path_factory):
     yield from _running_peer(NatsServer, tmp_path_factory)
+
+
+@pytest.fixture
+def release():
+    """The folder with the last release's packages."""
+    try:
+        return released_packages()
+    except UnavailableError as error:
+        (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -1,26 +1,15 @@
 """Two linked sites of the last release are upgraded one after the other, with messages in flight."""
 
-import os
-
 import pytest
 
 from tests.gateway.links.pairs import saying
 from tests.support import amqp
-from tests.support.install import UnavailableError
-from tests.support.released import released_packages, upgrade, use_release
+from tests.support.released import upgrade, use_release
 from tests.support.wait import wait_until
 from tests.system.lines.sites import KINDS, Link, gauge, problems, wait_for_tries
 from tests.system.pressure.support import bodies
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def release():
-    try:
-        return released_packages()
-    except UnavailableError as error:
-        (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(str(error))
 
 
 @pytest.mark.parametrize("order", ["sender first", "receiver first"])

@@ -1,6 +1,10 @@
 """Stores that an earlier version made still open, with all that they held. `*samples.py` made them."""
 
 import gzip
+import os
+import shutil
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +16,10 @@ from tests.gateway.links.pairs import link_of
 from tests.gateway.reload.operating import leftovers
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
+from tests.support.build import search_path
 from tests.support.mqtt import MqttClient, retained_at
+from tests.support.postgres import new_name
+from tests.support.released import upgrade, use_release
 from tests.system.store import full_samples
 from tests.system.store.samples import KINDS, NEVER_EXPIRES, PROPERTIES, routes
 
@@ -23,6 +30,13 @@ def start_on(site, sample):
     (site.folder / "store").mkdir()
     (site.folder / "store" / "store.db").write_bytes(gzip.decompress((HERE / f"{sample}.db.gz").read_bytes()))
     return site.start()
+
+
+def run(site, packages, *arguments):
+    """A command of the version whose packages those are."""
+    command, env = [sys.executable, "-m", "gateway", *arguments], {**os.environ, "PYTHONPATH": str(packages)}
+    result = subprocess.run(command, cwd=site.folder, env=env, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -41,7 +55,30 @@ def test_the_stores_with_every_kind_of_record_open(make_site):
         return start_on(site, f"format_1_full/{name}")
 
     hub = start("hub")
-    edge = start("edge", hub.port("http"))
+    check_every_kind_of_record(hub, start("edge", hub.port("http")))
+
+
+@pytest.mark.parametrize("way", ["its backup", "its store in PostgreSQL"])
+def test_every_kind_of_record_survives_the_upgrade_of(way, make_site, release, postgres):
+    def start(name, hub_port=None):
+        site = make_site(full_samples.routes(name, 1), full_samples.PROTOCOLS, start=False)  # no hub is at that port
+        use_release(site, release)
+        start_on(site, f"format_1_full/{name}")
+        run(site, release, "backup", "backup.db")
+        site.stop()
+        upgrade(site)
+        place = "elsewhere" if way == "its backup" else f'"{postgres.url}", db_schema: {new_name()}'
+        text = full_samples.routes(name, hub_port).replace("store: store", "store: {url: store}")
+        site.rewrite(text.replace("url: store", f"url: {place}"))
+        shutil.rmtree(site.folder / "store")
+        run(site, search_path() if way == "its backup" else release, "restore", "backup.db")
+        return site.start()
+
+    hub = start("hub")
+    check_every_kind_of_record(hub, start("edge", hub.port("http")))
+
+
+def check_every_kind_of_record(hub, edge):
     for queue in ("out", "log"):
         amqp.publish(edge, queue, [b"0", b"7"], ids=["0", "7"])
     link_of(edge, "move", moved=8, duplicates=1, backlog=0)
