@@ -65,10 +65,14 @@ class Context:
         return task
 
     async def close(self) -> None:
+        await self._cancel_tasks()
+        await self.journal.close()
+        await self._cancel_tasks()  # those that the last commit gave rise to
+
+    async def _cancel_tasks(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.journal.close()
 
     def _run_due(self) -> None:
         due, self._due = self._due[:_DUE_PER_TURN], self._due[_DUE_PER_TURN:]
