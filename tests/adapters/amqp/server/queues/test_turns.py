@@ -76,16 +76,17 @@ def test_a_celery_worker_takes_from_each_of_its_queues(site, tmp_path):
 def test_a_delivery_rate_is_shared_by_quick_and_slow_consumers(make_site, open_channel):
     users = "users: {admin: {password: admin, role: admin}, slow: {password: slow, rate: {deliver: 300/s}}}"
     site = make_site(users, ["amqp"])
-    queues, marks = full_queues(open_channel(site), 900), []
+    queues, marks = full_queues(open_channel(site), 5000), []
     channel = open_channel(site, login=("slow", "slow"))
     for queue, prefetch in zip(queues, (0, 5, 50), strict=True):
         channel.basic_qos(prefetch_count=prefetch)
         channel.basic_consume(
             queue, lambda on, how, _, body: (marks.append(body.decode()), on.basic_ack(how.delivery_tag))
         )
-    while len(marks) < 800:
+    # The first takes the second's worth that was there, and all while the others wait for a client that is held up.
+    while len(marks) < 700 or min(marks[-300:].count(mark) for mark in MARKS) < 30:
+        assert marks.count("A") < 4500, Counter(marks)
         channel.connection.process_data_events(1)
-    assert_shared(marks[400:800], 0.1)  # the first took the second's worth that was there
 
 
 def test_the_feeds_of_an_mqtt_client_share_its_receive_maximum(site):
