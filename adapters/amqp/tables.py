@@ -119,7 +119,8 @@ def decode_value(value: bytes) -> Any:
     return None
 
 
-def encode_table(table: Mapping[str, Any], depth: int = 1) -> bytes:
+def encode_table(table: Mapping[Any, Any], depth: int = 1) -> bytes:
+    """A name that is not text is written as text."""
     return join_table([(utf8(str(name)), encode_value(value, depth)) for name, value in table.items()])
 
 

@@ -116,3 +116,8 @@ def test_a_long_key_from_another_protocol_is_delivered(site, own):
     own.wait(lambda: received)
     key = f"{start}.{'k' * 300}"
     assert (received[0].method.routing_key, received[0].headers["x-routing-key"]) == (key[:255], key)
+
+
+def test_a_table_within_a_header_may_have_names_that_are_not_text():
+    message = foreign(headers={"codes": {404: "missing", None: True}})
+    assert decode_properties(from_message(message, ROOM)[1]).headers == {"codes": {"404": "missing", "None": True}}
