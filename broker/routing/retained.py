@@ -152,6 +152,15 @@ class Retained:
             self._is_sweeping = True
             self.context.spawn(self._sweep(start))
 
+    def expire(self, slots: list[Slot]) -> None:
+        """One that replaced a longer-lived value stays as a clear, or a site that missed it would bring that back."""
+        for slot in slots:
+            self.values.remove(self.index, slot)  # a clear of the same version must not have the same row
+            if slot.hides_older and self.keeps_tombstones:
+                clear = Message(TOPIC_EXCHANGE, slot.key, b"", retain=True, version=(slot.clock, slot.site))
+                self.values.put(self.index, None, clear, self.context.clock.now() + TOMBSTONE_MS, slot.set_in)
+        self.context.drops.count("expired", number=sum(not slot.is_clear for slot in slots))
+
     async def clear(self) -> int:
         """Returns how many values that was."""
         seeker, count = TopicSeeker([REST]), 0
@@ -177,9 +186,7 @@ class Retained:
         now, left = self.context.clock.now(), _REMOVED_PER_TURN
         while start is not None and left > 0:
             slots, start = self.index.expired(start, now)
-            for slot in slots:
-                self.values.remove(self.index, slot)
-            self.context.drops.count("expired", number=sum(not slot.is_clear for slot in slots))
+            self.expire(slots)
             left -= len(slots) + _REMOVALS_PER_LEAF
         return start
 

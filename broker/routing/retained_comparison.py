@@ -38,7 +38,7 @@ async def compare(
     while start is not None:
         await values.load(index, partial(_reserve_a_walk, retained))
         found, start = index.walk(seeker, seeker.rewind(start), MOST_OFFERED, WALK_EFFORT)
-        slots = [slot for slot in _current(retained, found) if allows(slot.key)]
+        slots = [slot for slot in _current(retained, _with_due_clears(retained, found)) if allows(slot.key)]
         if not slots or not await receiver.differs(slots[0].key, slots[-1].key, _digest(slots)):
             continue
         places = set(await receiver.lacking(_offer(slots)))
@@ -72,6 +72,16 @@ def lacking(retained: Retained, patterns: Sequence[bytes], offer: Offer) -> list
 def _reserve_a_walk(retained: Retained) -> list[Slot]:
     retained.values.spend(WALK_EFFORT)
     return []
+
+
+def _with_due_clears(retained: Retained, slots: list[Slot]) -> list[Slot]:
+    """The sweep may not yet have come to a value that has expired and leaves a clear."""
+    now = retained.context.clock.now()
+    due = [slot for slot in slots if slot.hides_older and slot.expires <= now]
+    if not due:
+        return slots
+    retained.expire(due)
+    return [found for slot in slots if (found := retained.index.get(slot.key)) is not None]
 
 
 def _current(retained: Retained, slots: list[Slot]) -> list[Slot]:

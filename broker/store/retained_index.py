@@ -36,6 +36,7 @@ class Slot(Struct, array_like=True, frozen=True, gc=False):
     is_clear: bool = False
     set_in: int = 0  # the number of the newest search when it was set, if any was open
     overtaken_in: int = 0  # likewise, when a message that is not retained was last published with its key
+    hides_older: bool = False  # it may expire before something that it replaced would have
 
 
 class Account(Protocol):

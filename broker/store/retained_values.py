@@ -76,7 +76,10 @@ class RetainedValues:
         row = journal.new_number() if old is None else old.row
         journal.put(rows.RETAINED_VALUE, row, payload)
         journal.pending_bytes += memory_cost(message) + _LEAF_BYTES
-        self._replace(index, old, _slot_of(row, len(payload), message, expires, search))
+        slot = _slot_of(row, len(payload), message, expires, search)
+        if expires and message.body and old is not None and (old.hides_older or not 0 < old.expires <= expires):
+            slot = replace(slot, hides_older=True)
+        self._replace(index, old, slot)
         self._keep(row, message)
 
     def remove(self, index: Index, slot: Slot) -> None:

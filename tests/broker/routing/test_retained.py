@@ -76,7 +76,7 @@ async def test_the_values_are_those_of_a_dict_through_restarts_and_crashes(rig, 
     monkeypatch.setattr("broker.store.retained_values.log.error", pytest.fail)  # a rebuilt index would hide a fault
     monkeypatch.setattr("broker.routing.retained_search.WALK_EFFORT", 100)
     chance, keeps_tombstones = random.Random(seed), seed % 2
-    model, now = {}, 0  # by key: the body, the version, and the hour in which it expires
+    model, now = {}, 0  # by key: the body, the version, the hour in which it expires, and whether a clear follows
 
     def draw(words):
         return b".".join(chance.choices(words, k=chance.randint(0, 3)))
@@ -87,7 +87,9 @@ async def test_the_values_are_those_of_a_dict_through_restarts_and_crashes(rig, 
         version, hours = (chance.randrange(50 * now + 50), chance.choice("xy")), chance.choice([None, None, 1, 3])
         retain(rig, key, body, version=version, ttl_ms=hours * 3_600_000 - 1_800_000 if hours else -1)
         if key not in model or version > model[key][1]:
-            model[key] = body, version, now + hours if hours and body else None
+            old, end = model.get(key), now + hours if hours and body else None
+            hides_older = end and old and (old[3] or old[2] is None or old[2] > end)
+            model[key] = body, version, end, keeps_tombstones and hides_older
             if not body and not keeps_tombstones:
                 del model[key]
 
@@ -102,11 +104,16 @@ async def test_the_values_are_those_of_a_dict_through_restarts_and_crashes(rig, 
             elif event < 0.25:
                 await rig.restart()
             elif event < 0.35:
-                now += 1
+                now, core_of(rig).keeps_tombstones = now + 1, keeps_tombstones
                 await rig.skip(3600)
-                model = {key: value for key, value in model.items() if value[2] is None or value[2] > now}
+                for key, (_, version, end, leaves_clear) in list(model.items()):
+                    if end is not None and end <= now:
+                        del model[key]
+                        if leaves_clear:
+                            model[key] = b"", version, None, False
                 core_of(rig).drop_expired()
-                await rig.until(lambda model=model: core_of(rig).index.count == len(model))
+                await rig.until(lambda: not core_of(rig)._is_sweeping)
+                assert core_of(rig).index.count == len(model)
             live = {key: value[0] for key, value in model.items() if value[0]}
             assert rig.session.retained_count() == len(live)
             for patterns in ([b"#"], *([draw(STEPS) for _ in range(chance.randint(1, 3))] for _ in range(4))):
@@ -360,3 +367,37 @@ async def test_sites_compare_by_ranges_and_only_what_differs_is_offered_and_sent
         assert sent == [(keys[1], b"newer"), (keys[2], b"")]
         assert receiver.offered <= retained_comparison.MOST_OFFERED
         assert ours.store.reads[rows.RETAINED_VALUE] == 2
+
+
+@pytest.mark.parametrize("is_swept", [False, True])
+async def test_an_expired_value_stays_as_a_clear_only_where_an_older_one_could_come_back(rig, is_swept):
+    class Receiver:
+        async def differs(self, *asked):
+            return True
+
+        async def lacking(self, offer):
+            return list(range(len(offer)))
+
+    async def send(messages):
+        sent.extend((each.key, each.body, each.version) for each in messages)
+
+    lives = {b"alone": [100], b"renewed": [100, 100], b"for ever": [None, 100, 200], b"longer": [5000, 100]}
+    async with rig:
+        for key, seconds in lives.items():
+            for clock, each in enumerate(seconds):
+                retain(rig, key, b"value", version=(clock, "a"), ttl_ms=each * 1000 if each else -1)
+        await rig.restart()
+        retained, sent = core_of(rig), []
+        retained.keeps_tombstones = True
+        rig._skipped += 1000
+        if is_swept:
+            retained.drop_expired()
+            assert retained_comparison.lacking(retained, [b"#"], [(b"for ever", (0, "a"))]) == []
+        await retained_comparison.compare(retained, [b"#"], bool, Receiver(), send)
+        assert sent == [(b"for ever", b"", (2, "a")), (b"longer", b"", (1, "a"))]
+        retained.drop_expired()
+        assert (await values(rig), retained.index.count, rig.broker.drops.by_cause["expired"]) == ({}, 2, 4)
+        await rig.skip(31 * 86_400)
+        retained.drop_expired()
+        await rig.stored()
+        assert await rig.rows(rows.RETAINED_VALUE) == {}

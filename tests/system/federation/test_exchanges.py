@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import amqp
 from tests.support.amqp import bodies_of, numbered
-from tests.support.mqtt import MqttClient, retained_at
+from tests.support.mqtt import V5, MqttClient, retained_at
 from tests.support.wait import wait_until
 from tests.system.federation.mesh import is_routed, wait_until_wanted
 
@@ -155,6 +155,19 @@ def test_retained_values_and_clears_converge_after_a_cut(make_mesh):
     retain(mesh.c, "t/both", b"later")
     mesh.lines["ab"].restore()
     converge(mesh, {"t/both": b"later"})
+
+
+def test_a_value_that_expired_during_a_cut_still_ends_the_one_that_it_replaced(make_mesh):
+    mesh = make_mesh("ab")
+    retain(mesh.a, "t/x", b"replaced")
+    converge(mesh, {"t/x": b"replaced"})
+    mesh.lines["ab"].cut()
+    mesh.link("ab", state="retrying")
+    with MqttClient(mesh.a.port("mqtt"), version=V5) as device:
+        device.publish("t/x", b"brief", retain=True, MessageExpiryInterval=1)
+    wait_until(lambda: not retained_at(mesh.a, "t/#"))
+    mesh.lines["ab"].restore()
+    converge(mesh, {})
 
 
 def test_a_wiped_site_gets_the_retained_values_back(make_mesh):
