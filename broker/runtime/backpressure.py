@@ -102,6 +102,7 @@ class Backpressure:
         self.in_flight = InFlight()
         self.disk_shares = DiskShares()
         self.shortage = ""  # what the site lacks, whoever has to wait for it
+        self.is_reading_ids = False  # a publisher may have to wait for dedup to read the store
         self.is_disk_tight = False  # it will soon be low, so nothing is kept that need not be
         self.blocked = ""  # why all publishers must wait
         self.links_blocked = ""  # why all links must wait too
@@ -139,6 +140,17 @@ class Backpressure:
         if abs(dedup_bytes - self._set_aside) >= 4 * _MIB:
             self._set_aside = dedup_bytes
             self.set_limits(self._limits)
+
+    @property
+    def has_obstacles(self) -> bool:
+        """Whether to ask of each publish if it must wait."""
+        return bool(self.shortage) or self.is_reading_ids
+
+    def set_reading_ids(self, on: bool) -> None:
+        if on != self.is_reading_ids:
+            self.is_reading_ids = on
+            for watcher in list(self.watchers):
+                watcher()
 
     def is_short_of_memory(self) -> bool:
         return self.resident + self._journal.store.memory_bytes() > self.message_room

@@ -29,6 +29,10 @@ class Workload:
             if stop is not None:
                 stop()
 
+    def fill(self) -> None:
+        """For other work that has taken as long."""
+        self.add(_MOST_COPIES)
+
     def _end_turn(self) -> None:
         was_heavy, self.is_heavy, self._copies = self.is_heavy, False, 0
         if was_heavy:
