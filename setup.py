@@ -23,7 +23,7 @@ HOT = {
     "broker/routing": "exchange federate publish route_cache router",
     "broker/runtime": "backpressure bodies context fair_share in_flight trace_log workload",
     "broker/session": "admin_session declare federation link_session login session streams",
-    "broker/store": "blocks dedup dedup_segments fingerprint journal pages records rows tail",
+    "broker/store": "blocks dedup dedup_archive dedup_segments fingerprint journal pages records rows tail",
     "broker/streams": "agenda followers log reading stream",
     "broker/streams/consumers": "consumer cursor member pending",
     "adapters/amqp": "content convert frames tables",

@@ -31,6 +31,7 @@ from broker.session.parking import Parking, ParkingResult, ReplayLink, ReplayOpt
 from broker.session.session import Session
 from broker.session.streams import Streams, StreamSubscription
 from broker.store.dedup import DedupWindow, Seen
+from broker.store.dedup_reader import READING_IDS, first_obstacle
 from broker.store.pages import Entry
 from broker.store.runs import MOST_RUNS
 from broker.streams.consumers.consumer import ConsumerGroup

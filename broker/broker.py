@@ -206,6 +206,13 @@ class Broker:
     async def stored(self) -> None:
         await self._context.journal.committed()
 
+    async def ids_read(self) -> None:
+        """Until an obstacle of READING_IDS is worth asking about again."""
+        await self._context.dedup.reader.caught_up()
+
+    def after_ids_read(self, callback: Callable[[], None]) -> None:
+        self._context.dedup.reader.when_read(callback)
+
     @property
     def uncommitted(self) -> int:
         """The cost of what waits for a commit. Past `backpressure.commit_bytes`, publishers should wait for it."""

@@ -25,6 +25,7 @@ from broker.runtime import trace_log
 from broker.runtime.context import Context
 from broker.runtime.trace_log import EXPLAINED, FRESH, RETAINED
 from broker.store.dedup import DedupWindow, Seen
+from broker.store.dedup_reader import READING_IDS
 from broker.streams.stream import Stream
 
 log = logging.getLogger("crossdock.broker")
@@ -46,12 +47,14 @@ _NO_LISTENERS: Final = Route([])
 class _Screening:
     """What the dedup windows on one message's way say. Nothing is recorded until the message is known to stay."""
 
-    def __init__(self, message: Message, site: str) -> None:
+    def __init__(self, message: Message, site: str, is_new: bool = False) -> None:
+        """One that `is_new`, such as a dead letter, has an attempt that no window can know."""
         self.marks: dict[Exchange | Place, tuple[DedupWindow, bytes]] = {}
         self.conflicts: list[Exchange | Place] = []
         self.drops: list[tuple[str, Exchange | Place]] = []  # each with its cause
         self.is_undecided = False  # a window cannot tell now
         self._message = message
+        self._is_new = is_new
         self._site = message.origin or site
 
     def admits(self, place: Exchange | Place) -> bool:
@@ -59,7 +62,7 @@ class _Screening:
         mark = b"" if window is None else window.mark(self._message, self._site)
         if window is None or not mark:
             return True
-        seen = window.check(mark)
+        seen = Seen.NEW if self._is_new else window.check(mark)
         if seen is Seen.NEW or (seen is Seen.CONFLICT and window.settings.conflict is Conflict.PASS):
             self.marks[place] = window, mark
             return True
@@ -94,7 +97,8 @@ class PublishPipeline:
         self._federation = federation
         self._queue_for = queue_for  # creates it if need be
         self._dead_letter = dead_letter
-        self._is_burying = False
+        self._is_burying = self._is_replaying = False
+        self.was_undecided = False  # the last refusal was for dedup, which could not tell yet, and not for lack of room
 
     def publish(self, exchange: Exchange, message: Message, keep: bool, linked: bool) -> PublishResult:
         """`keep` stores a transient message too. `linked` also means all queues or none, and none before the commit."""
@@ -121,7 +125,7 @@ class PublishPipeline:
         """`flags` are for the trace, here and below."""
         if takes_anything(queue):
             return self._put([queue], _NO_LISTENERS, message, keep, linked, flags)
-        screening = _Screening(message, self._context.site)
+        screening = _Screening(message, self._context.site, self._is_replaying)
         return self._admit(Route([queue]), [queue], screening, message, keep, linked, (), flags)
 
     def publish_all(self, exchange: Exchange, messages: list[Message], needs_route: bool) -> list[PublishResult]:
@@ -164,12 +168,34 @@ class PublishPipeline:
         back = federation.buffers_back(address, message) if address in federation.returns.links else []
         return [*route.queues, *federation.buffers_for(route.federated_exchanges, message, retains), *back]
 
+    def is_undecided(self, message: Message, place: Place | None = None) -> bool:
+        """Whether dedup must first read the store, which it then does. It is for `place`, or else for its exchange."""
+        screening, exchange = _Screening(message, self._context.site), self._router.exchanges.get(message.exchange)
+        if place is not None:
+            screening.admits(place)
+        elif exchange is not None:
+            route = None if message.more_keys else exchange.routes.get(message.key)
+            for queue in (route or self._router.find(exchange, message, screening.admits)).queues:
+                screening.admits(queue)
+        return screening.is_undecided
+
+    def replay(self, target: Exchange | Place, message: Message) -> PublishResult:
+        """A parked message, as a new attempt."""
+        self._is_replaying = True
+        try:
+            if isinstance(target, Exchange):
+                return self.publish(target, message, True, True)
+            return self.enqueue(target, message, True, True, 0)
+        finally:
+            self._is_replaying = False
+
     def forward_again(self, federated: FederatedExchange, message: Message) -> PublishResult:
         """To other sites only. It is a new attempt, or the dedup of their links would stop it."""
         buffers = self._federation.buffers_for(
             [federated], message, message.retain and message.exchange == TOPIC_EXCHANGE
         )
         if not all(self._make_room(buffer, message, True) for buffer in buffers if buffer.may_refuse):
+            self.was_undecided = False
             return PublishResult.REFUSED
         self._put(
             [*buffers], _NO_LISTENERS, replace(message, attempt=self._state.last_serial + 1), True, True, EXPLAINED
@@ -212,7 +238,7 @@ class PublishPipeline:
         if message.key.startswith(REPLY_PREFIXES):
             message = _readdress_reply(message)
             exchange = self._router.exchanges[message.exchange]
-        screening = _Screening(message, self._context.site)
+        screening = _Screening(message, self._context.site, self._is_burying or self._is_replaying)
         route = None if message.more_keys else exchange.routes.get(message.key)
         entered: list[FederatedExchange] = []
         if route is None:
@@ -224,7 +250,7 @@ class PublishPipeline:
         has_room = not retains or self._retained.has_room(message)
         # A link could only stop, and hold up all that follows.
         if not has_room and not self._is_in_transit(message, linked):
-            reason = "the room for retained messages is full"
+            reason, self.was_undecided = "the room for retained messages is full", False
             self._trace.note_message(trace_log.REFUSED, self._vhost, message, exchange=exchange.name, reason=reason)
             return PublishResult.REFUSED
         if retains:
@@ -318,8 +344,9 @@ class PublishPipeline:
                 return PublishResult.REFUSED
             queues = [queue for queue in queues if queue not in full]
         if screening.is_undecided:
-            reason = "it may be a repeat, and the store does not answer"
-            self._trace.note_message(trace_log.REFUSED, self._vhost, message, reason=reason)
+            self.was_undecided = True
+            if not self._is_in_transit(message, linked):  # a link only waits
+                self._trace.note_message(trace_log.REFUSED, self._vhost, message, reason=READING_IDS)
             return PublishResult.REFUSED
         has_repeats = bool(screening.drops or screening.conflicts)
         if full or has_repeats:
@@ -351,6 +378,7 @@ class PublishPipeline:
             self.park(place.name, replace(message, added=added), CONFLICT_REASON)
 
     def _note_full(self, queues: list[Place], message: Message) -> None:
+        self.was_undecided = False
         for queue in queues:
             self._trace.note_message(trace_log.REFUSED, self._vhost, message, queue=queue.name, reason="it is full")
 

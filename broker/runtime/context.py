@@ -39,7 +39,6 @@ class Context:
         self.runs = record_run(self.journal, self.records)
         self.pages = Pages(self.journal)
         self.backpressure = Backpressure(limits, self.journal)
-        self.dedup = DedupWindows(self.journal, self.records, lambda: self.backpressure.dedup_room)
         self.drops = Drops()
         self.retained = RetainedValues(self.journal, self.backpressure, self.drops, self.spawn)
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
@@ -49,6 +48,10 @@ class Context:
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self.workload = Workload(self.soon, self.backpressure.check)
+        flow = self.backpressure
+        self.dedup = DedupWindows(
+            self.journal, self.records, lambda: flow.dedup_room, self.spawn, self.workload.fill, flow.set_reading_ids
+        )
         self.trace = TraceLog(clock, self.soon, lambda: self.limits.trace)
 
     def soon(self, work: Callable[[], None]) -> None:

@@ -192,7 +192,7 @@ class Parking:
                 raise _Stays(f"queue {target.name!r} is full")
         self._trace(trace_log.REPLAYED, [entry], "with a correction" if options.correct else "")
         message.attempt = self._state.last_serial + 1
-        outcome = self._vhost.pipeline.enqueue(target, message, True, True, 0)
+        outcome = self._vhost.pipeline.replay(target, message)
         if outcome is not ROUTED:
             raise _Stays(f"queue {target.name!r} did not take it: {outcome.value}")
 
@@ -204,7 +204,7 @@ class Parking:
         rights.check_message(self._vhost.name, message)
         self._state.last_serial += 1
         message.attempt = self._state.last_serial
-        outcome = self._vhost.pipeline.publish(exchange, message, True, True)
+        outcome = self._vhost.pipeline.replay(exchange, message)
         if outcome is PublishResult.REFUSED:
             raise _Stays(f"a queue bound to {cause.source} is full")
         if outcome is not ROUTED:

@@ -26,6 +26,7 @@ from broker.session.declare import TopologySession
 from broker.session.delivery import LiveSubscriptions, QueueFilter
 from broker.session.login import Login
 from broker.session.streams import Streams
+from broker.store.dedup_reader import READING_IDS, first_obstacle
 from broker.store.pages import Entry
 
 
@@ -108,15 +109,30 @@ class Session(TopologySession):
         self._authorizer.check_address(exchange, key)
 
     def obstacle(self, message: Message, is_link: bool = False) -> str:
-        """While the store's room is rationed, why the message must wait for it, or "". Nothing changes."""
+        """Why the message must wait, or "": for the store's room, or with READING_IDS for dedup. Nothing changes."""
         if not self._context.backpressure.disk_shares.cause:
-            return ""
+            return "" if is_link else self.dedup_obstacle(message)
         retained: list[Holder] = [self._vhost.retained] if self._vhost.retained.would_grow(message) else []
         obstacle = self._context.backpressure.disk_shares.obstacle(retained, is_link)
-        return obstacle or self._obstacle(self._pipeline.places_of(message), message, is_link)
+        obstacle = obstacle or self._obstacle(self._pipeline.places_of(message), message, is_link)
+        return obstacle if obstacle or is_link else self.dedup_obstacle(message)
+
+    def dedup_obstacle(self, message: Message, stream: str = "") -> str:
+        """READING_IDS or "". It is for this stream, or else for its exchange."""
+        is_reading = self._context.backpressure.is_reading_ids
+        must_wait = is_reading and self._pipeline.is_undecided(message, self._vhost.streams.get(stream))
+        return READING_IDS if must_wait else ""
+
+    async def ids_read(self) -> None:
+        """Until an obstacle of READING_IDS is worth asking about again."""
+        await self._context.dedup.reader.caught_up()
+
+    def why_refused(self, full: str) -> str:
+        """The cause of the last REFUSED: `full`, unless it was for dedup."""
+        return READING_IDS if self._pipeline.was_undecided else full
 
     def first_obstacle(self, messages: list[Message]) -> str:
-        return next(filter(None, map(self.obstacle, messages)), "")
+        return first_obstacle(map(self.obstacle, messages))
 
     def obstacle_at(self, name: str, is_link: bool = False) -> str:
         """Likewise for any message to this queue or stream."""

@@ -151,10 +151,13 @@ class Streams:
         if producer and stream.producers.is_repeat(producer, number):
             self._context.drops.count(PublishResult.DUPLICATE.value, number=len(messages))
             return PublishResult.DUPLICATE
-        if not stream.has_room_for_all(messages):
+        pipeline = self._vhost.pipeline
+        is_undecided = stream.dedup is not None and any(pipeline.is_undecided(each, stream) for each in messages)
+        if is_undecided or not stream.has_room_for_all(messages):
             return PublishResult.REFUSED
         for message in messages:
-            self._vhost.pipeline.enqueue(stream, message, True, True)
+            if pipeline.enqueue(stream, message, True, True) is PublishResult.REFUSED:
+                return PublishResult.REFUSED  # dedup has let go of its answer; it stops the repeats of the others
         if producer:
             stream.producers.note_taken(producer, number)
         return ROUTED

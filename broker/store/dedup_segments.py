@@ -15,41 +15,34 @@ from typing import Final
 from msgspec import msgpack
 
 from broker.store import rows
-from broker.store.dedup_summary import Segment
-from broker.store.journal import Journal
+from broker.store.dedup_archive import Archivist, save_segment, trim_spans
+from broker.store.dedup_reader import RECORD_BYTES
+from broker.store.dedup_summary import PARTS, Segment
 
 log = logging.getLogger("crossdock.store")
 
-RECORD_BYTES: Final = 24
 BUCKETS: Final = 1 << 16
 MOST_SEGMENTS: Final = 250  # a tag is one byte, and is used again only long after its entries have gone
-PARTS: Final = 256
 _PER_PART: Final = BUCKETS // PARTS
 _ENTRY_BYTES: Final = 5
 _BUCKET_BYTES: Final = 5
-_ROW_COST: Final = 128
 _PARTS_PER_COMMIT: Final = 8
 
 _split: Final = msgpack.Decoder(list[bytes]).decode
 
 
-def delete_segment(journal: Journal, number: int) -> None:
-    journal.put(rows.DEDUP_SEGMENT, number, None)
-    for part in range(number, number + PARTS):
-        journal.put(rows.DEDUP_RECORDS, part, None)
-        journal.put(rows.DEDUP_INDEX, part, None)
-    journal.freed_bytes += PARTS << 14
+def index_cost(segment: Segment) -> int:
+    return _ENTRY_BYTES * segment.count
 
 
 class Segments:
-    """One window's segments, oldest first. `cache` has the records that any window has read lately."""
+    """One window's segments, oldest first, as far as they are in its index."""
 
-    def __init__(self, journal: Journal, cache: rows.RowCache[bytes]) -> None:
+    def __init__(self, archivist: Archivist) -> None:
         self.all: list[Segment] = []
         self.count = 0  # of their ids
-        self.reads = 0
-        self._journal = journal
-        self._cache = cache
+        self._archivist = archivist
+        self._journal = archivist.journal
         # For each part, the entries of all its buckets, and where each bucket begins.
         self._entries = [b""] * PARTS
         self._starts = [array("I", [0] * (_PER_PART + 1))] * PARTS
@@ -98,14 +91,9 @@ class Segments:
             at = entries.find(wanted, at + 1, end)
         return found
 
-    def records_near(self, mark: bytes) -> bytes | None:
-        """Records among which are all that have this mark's id, the oldest first. None while the store is stalled."""
-        found = b""
-        for number in self.parts_with(mark):
-            if (records := self._read(number)) is None:
-                return None
-            found += records
-        return found + self._unwritten[mark[0] * _PER_PART + mark[1]] if self._unwritten else found
+    def unwritten_near(self, mark: bytes) -> bytes:
+        """The records of this mark's bucket that the newest segment has yet to write."""
+        return self._unwritten[mark[0] * _PER_PART + mark[1]] if self._unwritten else b""
 
     def add(self, owner: str, buckets: list[bytes], end: int, count: int, written: Callable[[Segment], None]) -> None:
         """Not while `is_busy`. The rows take several commits, and `written` is called in the last."""
@@ -114,38 +102,36 @@ class Segments:
         self.all.append(segment)
         self.count += count
         self._by_tag[segment.tag], self._unwritten, self._written = segment, buckets, written
-        self.save(segment)  # so that a start after a crash can delete its rows
+        save_segment(self._journal, segment)  # so that a start after a crash can delete its rows
         self._begin_pass()
 
-    def save(self, segment: Segment) -> None:
-        self._journal.put(rows.DEDUP_SEGMENT, segment.number, msgpack.encode(segment))
+    @property
+    def can_release(self) -> bool:
+        return self.all[0] is not self._new
+
+    def release_oldest(self) -> Segment:
+        """It leaves the index, and keeps its records."""
+        segment = self._take_oldest()
+        self._archivist.delete_index(segment)
+        self.drop_before(0)
+        return segment
 
     def drop_before(self, ordinal: int) -> None:
         while self.all and self.all[0].end <= ordinal:
-            segment = self.all.pop(0)
-            self.count -= segment.count
-            del self._by_tag[segment.tag]
-            delete_segment(self._journal, segment.number)
-            if segment is self._new:
-                self._new, self._unwritten = None, []
-            self._has_stale = True
-        if self.all and len(spans := self.all[0].spans) > 1 and spans[0][0] < ordinal:
-            self.all[0].spans = [span for span in spans if span[0] >= ordinal]
-            self.save(self.all[0])
+            self._archivist.delete(self._take_oldest())
+        if self.all:
+            trim_spans(self._journal, self.all[0], ordinal)
         if self._has_stale and self.all and not self.is_busy:
             self._begin_pass()
 
-    def _read(self, number: int) -> bytes | None:
-        records = self._cache.get(number)
-        if records is None:
-            self.reads += 1
-            if (found := self._journal.read_now(rows.DEDUP_RECORDS, [number])) is None:
-                return None
-            if (records := found.get(number)) is None:
-                log.error("dedup row %d in the store is damaged; repeats of the ids that it held will pass", number)
-                records = b""
-            self._cache.put(number, records, len(records) + _ROW_COST)
-        return records
+    def _take_oldest(self) -> Segment:
+        segment = self.all.pop(0)
+        self.count -= segment.count
+        del self._by_tag[segment.tag]
+        if segment is self._new:
+            self._new, self._unwritten = None, []
+        self._has_stale = True
+        return segment
 
     def _begin_pass(self) -> None:
         self._next_part, self._is_trimming, self._has_stale = 0, self._has_stale, False

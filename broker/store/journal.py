@@ -24,7 +24,6 @@ Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
 _WRITERS_PER_TURN: Final = 1000
-_MOST_BLOCKED_SECONDS: Final = 0.5
 _RIDE_SECONDS: Final = 0.05
 _WORTH_FOLDING_BYTES: Final = 2 << 20
 
@@ -99,14 +98,14 @@ class Journal:
         unsaved, wanted = self._unsaved(kind, numbers)
         return _payloads(kind, self.store.read(wanted), unsaved)
 
-    def read_now(self, kind: int, numbers: list[int]) -> dict[int, bytes] | None:
-        """Likewise, for what cannot be put off. It holds the loop, and gives None if the store is stalled."""
+    def read_now(self, kind: int, numbers: list[int], seconds: float) -> dict[int, bytes] | None:
+        """Likewise, for what cannot be put off. It holds the loop, and gives None if that takes too long."""
         unsaved, wanted = self._unsaved(kind, numbers)
         if not wanted:
             return _payloads(kind, {}, unsaved)
         try:
             read = partial(self.store.read, wanted)
-            found = read() if self._thread is None else self._thread.run_now(read, _MOST_BLOCKED_SECONDS)
+            found = read() if self._thread is None else self._thread.run_now(read, seconds)
         except StoreError as error:
             self.fail(error)
             return None

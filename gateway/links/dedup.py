@@ -1,6 +1,6 @@
 """A link's dedup. An id has passed only once the destination has its message, so ids in flight need care too."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from adapters.link.contract import Delivery
@@ -34,9 +34,12 @@ class LinkDedup:
     def mark(self, delivery: Delivery) -> bytes:
         return self._window.mark(delivery.message, delivery.message.origin or self._site)
 
-    @property
-    def reads(self) -> int:
-        return self._window.reads
+    def read_ahead(self, deliveries: Iterable[Delivery], then: Callable[[], None]) -> None:
+        """After UNDECIDED. What these need from the disk is read together, and the loop does not wait for it."""
+        for delivery in deliveries:
+            if mark := self.mark(delivery):
+                self._window.check(mark)
+        self._window.when_read(then)
 
     def holds_back(self, delivery: Delivery, mark: bytes) -> bool:
         """True if its id is in flight. `answered` then hands it back."""

@@ -10,6 +10,7 @@ While nothing can be sent, what came from this site's store is paged out. It sta
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Final
 
 from msgspec.structs import replace
@@ -42,8 +43,7 @@ from gateway.routes.model import Shovel
 
 # So few stay in the processor's cache from dedup to encoding.
 _BATCH: Final = 256
-_READS_PER_TURN: Final = 64  # of old ids, each of which holds the loop
-_UNDECIDED_SECONDS: Final = 0.1
+_READ_AHEAD: Final = 512  # messages, once dedup needs the disk for one
 _PAGED_OUT: Final = Message("", b"", b"")
 
 
@@ -78,7 +78,7 @@ class Transfer:
         self._is_paused = False
         self._is_closed = False
         self._is_pumping = False
-        self._most_reads = 0
+        self._awaits_ids = False
         self._credit = 0
         self._held_bytes = 0
         self._paged_out: set[int] = set()
@@ -261,7 +261,6 @@ class Transfer:
         if self._is_pumping or self._is_closed:
             return
         self._is_pumping = True
-        self._most_reads = _READS_PER_TURN + (0 if self._dedup is None else self._dedup.reads)
         try:
             while (destination := self._destination) is not None and not self._is_paused:
                 done: list[int] = []
@@ -281,12 +280,9 @@ class Transfer:
         waiting, in_flight, dedup, rewriter = self._waiting, self.in_flight, self._dedup, self._rewriter
         limit = 1 if self.poison.alone else min(self._pacer.limit, len(in_flight) + _BATCH)
         batch: list[Delivery] = []
-        if self._paged_out and self.poison.probe in self._paged_out:
+        if self._awaits_ids or (self._paged_out and self.poison.probe in self._paged_out):
             return batch
         while waiting and len(in_flight) < limit and not (self._buckets and self._must_wait()):
-            if dedup is not None and dedup.reads >= self._most_reads:
-                self._rest(0)
-                break
             delivery = waiting.popleft()
             serial = delivery.serial
             mark = b"" if dedup is None else dedup.mark(delivery)
@@ -302,7 +298,8 @@ class Transfer:
                     continue
                 if (stop := dedup.stop_for(mark)) is UNDECIDED:
                     waiting.appendleft(delivery)
-                    self._rest(_UNDECIDED_SECONDS)
+                    self._awaits_ids = True
+                    dedup.read_ahead(islice(waiting, _READ_AHEAD), self._ids_read)
                     break
                 if stop is not None:
                     self._failures.stop(delivery, stop)
@@ -411,6 +408,12 @@ class Transfer:
     def _rest(self, seconds: float) -> None:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._rested)
+
+    def _ids_read(self) -> None:
+        self._awaits_ids = False
+        if not self.in_flight:
+            self.progressed()
+        self._pump()
 
     def _rested(self) -> None:
         self._timer = None

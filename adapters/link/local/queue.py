@@ -19,6 +19,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control
 from adapters.link.specs import DestinationSpec, SourceSpec
 from broker.api import (
+    READING_IDS,
     ROUTED,
     Broker,
     CancelReason,
@@ -297,7 +298,7 @@ class LocalDestination:
     """Publishes to a queue or an exchange.
 
     It answers in the step that publishes, so that what the listener records shares a commit with the messages. That is
-    within `send`, unless they go to so many queues that the rest must wait for a commit.
+    within `send`, unless they go to so many queues that the rest must wait for a commit, or dedup must read.
     """
 
     _listener: DestinationListener
@@ -349,6 +350,13 @@ class LocalDestination:
         if deliveries := self._take_put_off():
             self.send(deliveries)
 
+    def _may_put_off(self, deliveries: list[Delivery]) -> bool:
+        """If so, they have been."""
+        if (cost := _cost_of(deliveries)) <= _MOST_PUT_OFF:
+            self._put_off = deliveries
+            self._count_put_off(cost)
+        return cost <= _MOST_PUT_OFF
+
     def _take_put_off(self) -> list[Delivery]:
         deliveries, self._put_off = self._put_off, []
         self._count_put_off(-self._put_off_bytes)
@@ -390,9 +398,7 @@ class LocalDestination:
         messages, at = [delivery.message for delivery in deliveries], 0
         self._readdress(messages)
         while at < len(messages):
-            if at and self._broker.workload.is_heavy and (cost := _cost_of(deliveries[at:])) <= _MOST_PUT_OFF:
-                self._put_off = deliveries[at:]
-                self._count_put_off(cost)
+            if at and self._broker.workload.is_heavy and self._may_put_off(deliveries[at:]):
                 self._broker.after_commit(self._go_on)
                 break
             if is_rationed and (obstacle := self._obstacle(messages[at])):
@@ -409,7 +415,10 @@ class LocalDestination:
                 if outcome is ROUTED:
                     taken.append(deliveries[at].serial)
                 elif obstacle := self._judge(deliveries[at], outcome, nacks):
-                    return obstacle
+                    if obstacle != READING_IDS or not self._may_put_off(deliveries[at:]):
+                        return obstacle
+                    self._broker.after_ids_read(self._go_on)
+                    return ""
                 at += 1
         return ""
 
@@ -418,7 +427,8 @@ class LocalDestination:
         if outcome is PublishResult.DUPLICATE:
             nacks.append(Nack(delivery.serial, NackReason.DUPLICATE))
         elif outcome is PublishResult.REFUSED:
-            return f"{self._name} is full" if self._spec.exchange is None else f"a queue bound to {self._name} is full"
+            full = self._name if self._spec.exchange is None else f"a queue bound to {self._name}"
+            return self._session.why_refused(f"{full} is full")
         else:
             key = delivery.message.key[:255].decode(errors="backslashreplace")
             reason = f"unroutable: no binding of {self._name} matches the key {key!r}"

@@ -52,7 +52,7 @@ def of_messages(broker: Broker, seen: Overview, holding: list[Holding], windows:
         if window.is_cut_short:
             held_for, wanted = span(window.held_seconds), span(window.window_seconds)
             text = f"{window.kind} {window.name} remembers ids for {held_for}, not {wanted}"
-            advice = "raise its `dedup.max_ids`, or if it has none, `limits.memory`"
+            advice = "raise its `dedup.max_ids`, or remove it"
             yield Problem(WARNING, "dedup-cut-short", Subject(window.kind, window.name, window.vhost), text, advice)
 
 

@@ -58,22 +58,41 @@ async def test_an_id_is_held_for_the_window_and_little_longer(rig):
 
 
 @pytest.mark.parametrize("most", [1, 300, 2000])
-async def test_exactly_the_last_max_ids_are_held(rig, most):
+async def test_the_last_max_ids_are_held_and_never_twice_as_many(rig, most):
     chance, passed = random.Random(most), []
     async with rig:
         rig.declare(dedup=DedupSettings(max_ids=most), max_length=1)
         for batch in range(40 if most > 300 else 20):
             for _ in range(chance.randrange(400)):
-                number = chance.randrange(2 * most + 1)
-                is_new = number not in passed[-most:]
-                assert send(rig, number) is (ROUTED if is_new else DUPLICATE)
-                if is_new:
+                number = chance.randrange(4 * most + 1)
+                if (outcome := send(rig, number)) is DUPLICATE:
+                    assert number in passed[-2 * most :]
+                else:
+                    assert outcome is ROUTED and number not in passed[-most:]
                     passed.append(number)
             await rig.stored()
             if batch % 10 == 9:
                 await rig.restart(hard=True)
         assert len(passed) > 2 * most
-        assert await rig.bytes_in(rows.DEDUP) < (most + 1000) * 25
+        assert await rig.bytes_in(rows.DEDUP) < (3 * most + 1000) * 25
+
+
+@pytest.mark.parametrize("count", [1000, 1001, 1500, 2000])
+async def test_in_a_replay_only_the_ids_that_max_ids_had_pushed_out_pass(rig, count):
+    async with rig:
+        rig.declare(dedup=DedupSettings(max_ids=1000), max_length=1)
+        assert {send(rig, number) for number in range(count)} == {ROUTED}
+        await rig.stored()
+        await rig.restart(hard=True)
+        passed = []
+        for number in range(count):
+            if send(rig, number) is ROUTED:
+                passed.append(number)
+            if not number % 100:
+                await rig.stored()
+        assert passed == list(range(count - 1000))
+        assert {send(rig, number) for number in range(count, count + 1001)} == {ROUTED}
+        assert [send(rig, count + 1), send(rig, count)] == [DUPLICATE, ROUTED]
 
 
 async def test_a_small_window_lets_go_of_old_ids_and_keeps_the_rest(rig):

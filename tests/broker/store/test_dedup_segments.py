@@ -8,6 +8,7 @@ import pytest
 from broker.model.settings import TOPIC_EXCHANGE, Binding, Conflict, DedupSettings, ExchangeSettings, ExchangeType
 from broker.routing.publish import PublishResult
 from broker.store import rows
+from broker.store.dedup_reader import READING_IDS
 from tests.broker.rig import ENCRYPTED, Rig, message, place_for
 from tests.support.retained import read_all, retain
 
@@ -38,7 +39,7 @@ class SmallSegments(Rig):
     async def send_patiently(self, number, **fields):
         """On a busy machine, the store's thread may be taken for stalled."""
         while (outcome := self.send(number, **fields)) is PublishResult.REFUSED:
-            await self.stored()
+            await self.session.ids_read()
         return outcome
 
 
@@ -56,9 +57,9 @@ async def test_old_ids_are_told_from_the_disk_and_new_ones_cost_no_read(request,
         await rig.restart(hard=True)
         assert (len(await rig.rows(rows.DEDUP_SEGMENT)), await rig.rows(rows.DEDUP)) == (3, {})
         await rig.send_new(range(1500, 1900))
-        assert rig.window.reads == rig.store.reads[rows.DEDUP_RECORDS] == 0
+        assert rig.store.reads[rows.DEDUP_RECORDS] == 0
         assert {await rig.send_patiently(number) for number in range(0, 1900, 7)} == {DUPLICATE}
-        assert rig.window.reads > 0
+        assert rig.store.reads[rows.DEDUP_RECORDS] > 0
         await rig.send_patiently(3, size=32)
         assert rig.depth("q.parked") == 1
 
@@ -111,19 +112,21 @@ async def test_ids_in_a_segment_can_be_forgotten(rig):
         assert {rig.send(number) for number in range(700)} == {DUPLICATE}
 
 
-async def test_when_memory_runs_out_the_largest_window_gives_way_and_says_so(rig):
+async def test_when_memory_runs_out_the_largest_window_gives_up_its_index_and_forgets_nothing(rig):
     async with rig:
         rig.declare(dedup=DedupSettings(), max_length=1)
         rig.declare("small", dedup=DedupSettings())
         rig.send(1, queue="small")
         for start in range(0, 2000, 500):
             await rig.send_new(range(start, start + 500))
-        assert not rig.window.is_cut_short
-        rig.broker.backpressure.dedup_room = rig.broker._context.dedup.memory
+        windows = rig.broker._context.dedup
+        room = rig.broker.backpressure.dedup_room = windows.memory
         await rig.send_new([2000])
-        assert rig.window.is_cut_short
-        assert rig.broker._context.dedup.memory <= rig.broker.backpressure.dedup_room
-        assert [rig.send(0), rig.send(2000), rig.send(1, queue="small")] == [ROUTED, DUPLICATE, DUPLICATE]
+        await rig.until(lambda: windows.memory <= room)
+        for _ in range(2):
+            assert {rig.send(number) for number in range(2001)} == {rig.send(1, queue="small")} == {DUPLICATE}
+            assert not rig.window.is_cut_short
+            await rig.restart()
 
 
 async def test_one_id_for_all_messages_fills_no_bucket_where_conflicts_pass(rig):
@@ -149,7 +152,7 @@ async def test_damage_lets_only_the_repeats_of_its_ids_pass_and_is_reported(rig,
         assert "repeats of the ids that it held will pass" in caplog.text
 
 
-async def test_a_window_goes_to_disk_before_it_forgets_anything(rig):
+async def test_a_window_goes_to_disk_to_make_room_for_another(rig):
     async with rig:
         rig.declare(dedup=DedupSettings(), max_length=1)
         rig.declare("small", dedup=DedupSettings())
@@ -157,8 +160,7 @@ async def test_a_window_goes_to_disk_before_it_forgets_anything(rig):
         await rig.send_new(range(17_000))
         rig.broker.backpressure.dedup_room = rig.broker._context.dedup.memory
         rig.send(1, queue="small")
-        await rig.stored()
-        assert rig.broker._context.dedup.memory < rig.broker.backpressure.dedup_room
+        await rig.until(lambda: rig.broker._context.dedup.memory < rig.broker.backpressure.dedup_room // 2)
         assert (rig.send(0), rig.window.is_cut_short) == (DUPLICATE, False)
 
 
@@ -180,6 +182,7 @@ async def test_while_the_store_is_stalled_an_old_id_is_refused_and_a_new_one_pas
         finally:
             go_on.set()
         assert outcomes == [PublishResult.REFUSED, PublishResult.REFUSED, ROUTED]
+        assert rig.session.why_refused("it is full") == READING_IDS
         await stall
         await rig.until(lambda: rig.send(1, exchange="x") is DUPLICATE)
         assert rig.depth() == 501
