@@ -17,11 +17,8 @@ from broker.model.message import Message
 
 _CREDIT: Final = 1024
 _ACCEPTED: Final = composite(frames.ACCEPTED)
-_FULL: Final = AmqpError("resource-limit-exceeded", "a queue on the message's way is full")
-_STATES: Final = {
-    PublishResult.UNROUTABLE: composite(frames.RELEASED),
-    PublishResult.REFUSED: composite(frames.REJECTED, encode_error(_FULL)),
-}
+_RELEASED: Final = composite(frames.RELEASED)
+_FULL: Final = "a queue on the message's way is full"
 
 
 class PublisherLink(AmqpLink):
@@ -124,7 +121,11 @@ class PublisherLink(AmqpLink):
         except Refused as error:
             self._refuse(delivery, error)
         else:
-            self._add_outcome(delivery, _STATES.get(outcome, _ACCEPTED))
+            state = _RELEASED if outcome is PublishResult.UNROUTABLE else _ACCEPTED
+            if outcome is PublishResult.REFUSED:
+                cause = AmqpError("resource-limit-exceeded", self._session.why_refused(_FULL))
+                state = composite(frames.REJECTED, encode_error(cause))
+            self._add_outcome(delivery, state)
 
     def _publish_postponed(self, delivery: int, message: Message) -> None:
         self._postponed -= 1

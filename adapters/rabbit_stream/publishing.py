@@ -10,7 +10,7 @@ from adapters.rabbit_stream.codec import MAX_ENTRIES, PublishEntry, SubBatch, co
 from adapters.rabbit_stream.codes import Code, StreamError, code_of
 from adapters.rabbit_stream.convert import to_message
 from adapters.transport.connection import Connection
-from broker.api import Broker, PublishResult, Session, Stream
+from broker.api import Broker, PublishResult, Session, Stream, first_obstacle
 from broker.model.errors import Reason, Refused
 
 _MOST_OWED: Final = 100_000  # answers that wait for a commit; beyond this, parsing waits too
@@ -28,6 +28,7 @@ class Publishers:
     def __init__(self, broker: Broker, connection: Connection, session: Session) -> None:
         self._broker = broker
         self._connection = connection
+        self._session = session
         self._streams = session.streams
         self._by_id: dict[int, _Publisher] = {}
         self._user = session.identity.user
@@ -58,15 +59,28 @@ class Publishers:
             for publishing_id, _ in entries:
                 self._streams.note_refused(publisher.stream, publisher.name, publishing_id)
             self._refuse_all(number, entries, Code.PRECONDITION_FAILED)
-        elif self._connection.must_postpone and self._connection.must_wait(partial(self._obstacle, publisher.stream)):
+        elif self._connection.must_postpone and self._connection.must_wait(
+            partial(self._obstacle, publisher.stream, entries)
+        ):
             # All that is postponed is appended in one go, so it counts as what it will unpack to.
             cost = size + len(entries) * _MESSAGE_COST + _unpacked_cost(entries)
             self._connection.postpone(partial(self._append, number, publisher, entries), cost)
         else:
             self._append(number, publisher, entries)
 
-    def _obstacle(self, stream: Stream) -> str:
-        return self._broker.backpressure.disk_shares.obstacle([stream], False)
+    def _obstacle(self, stream: Stream, entries: list[PublishEntry]) -> str:
+        obstacle = self._broker.backpressure.disk_shares.obstacle([stream], False)
+        if obstacle or stream.dedup is None:
+            return obstacle
+        return first_obstacle(self._dedup_obstacle(stream, content) for _, content in entries)
+
+    def _dedup_obstacle(self, stream: Stream, content: bytes | SubBatch) -> str:
+        """A sub-batch is not unpacked for this."""
+        try:
+            message = None if isinstance(content, SubBatch) else to_message(stream.name.encode(), content, self._user)
+        except (Refused, StreamError):  # appending it says why
+            return ""
+        return "" if message is None else self._session.dedup_obstacle(message, stream.name)
 
     def _append(self, number: int, publisher: _Publisher, entries: list[PublishEntry]) -> None:
         stream, name = publisher.stream, publisher.name

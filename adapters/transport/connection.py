@@ -7,7 +7,7 @@ from typing import Any, Final, Protocol
 
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.heartbeat import Silence
-from broker.api import Login, Peer, Session
+from broker.api import READING_IDS, Login, Peer, Session, first_obstacle
 
 log = logging.getLogger("crossdock.clients")
 
@@ -17,6 +17,7 @@ _STALL_SECONDS: Final = 0.5  # more than this between two sweeps is a stall of o
 _UNPARSED_BYTES: Final = 64 << 10  # read on this far while parsing is held, to notice a peer that has left
 _GATHERED_BYTES: Final = 256 << 10  # more than this is written without waiting for the end of the turn
 _BYTES_PER_TURN: Final = 128 << 10
+_MOST_ID_READS: Final = 64  # for what is postponed; then dedup refuses what it still cannot tell
 _POSTPONED_BYTES: Final = 1 << 20
 _POSTPONED_OVERHEAD: Final = 600
 # A peer that asks for this much more while it reads nothing is not read from either.
@@ -123,7 +124,7 @@ class Connection:
         self.is_held = False  # parsing must stop
         self.is_closed = False
         self.is_congested = False
-        self.must_postpone = bool(connections.broker.backpressure.shortage)  # ask `must_wait` about each publish
+        self.must_postpone = connections.broker.backpressure.has_obstacles  # ask `must_wait` about each publish
         self._connections = connections
         self._transport = transport
         self._input: list[bytes] = []
@@ -231,7 +232,9 @@ class Connection:
 
     def postpone(self, publish: Callable[[], None], size: int) -> None:
         """Call `publish` once the site takes messages again. Parsing goes on meanwhile, as far as there is room."""
-        if not self._postponed:
+        if not self._postponed and self._reason == READING_IDS:
+            self.hold(self._wait_for_ids())
+        elif not self._postponed:
             self.handler.blocked(self._reason)
         size += _POSTPONED_OVERHEAD
         self._postponed.append(publish)
@@ -322,10 +325,13 @@ class Connection:
 
     def backpressure_changed(self) -> None:
         flow = self._connections.broker.backpressure
-        self.must_postpone = bool(flow.shortage or self._postponed)
+        self.must_postpone = flow.has_obstacles or bool(self._postponed)
         if not self._postponed or flow.blocked or self._connections.is_closing:
             return
-        if not any(obstacle() for obstacle in self._obstacles):
+        reason = first_obstacle(obstacle() for obstacle in self._obstacles)
+        if reason == READING_IDS and not self._holds:
+            self.hold(self._wait_for_ids())
+        elif not reason:
             self._guarded(self._publish_postponed)
             self._parse()
 
@@ -410,11 +416,25 @@ class Connection:
             await asyncio.sleep(min(left, self._connections.SWEEP_SECONDS))
         self._slow_until = 0.0
 
+    async def _wait_for_ids(self) -> None:
+        """That takes a moment, so the client is not told, and loses nothing if it leaves."""
+        broker, reason = self._connections.broker, ""
+        for _ in range(_MOST_ID_READS):
+            await broker.ids_read()
+            reason = broker.backpressure.blocked or first_obstacle(obstacle() for obstacle in self._obstacles)
+            if reason != READING_IDS:
+                break
+        if self._postponed and reason in ("", READING_IDS):
+            self._publish_postponed()
+        elif self._postponed and self._reason == READING_IDS:
+            self._reason = reason
+            self.handler.blocked(reason)
+
     def _publish_postponed(self) -> None:
         self._connections.postponed_bytes -= self._postponed_bytes
         postponed, self._postponed, self._postponed_bytes = self._postponed, [], 0
         self.must_postpone, self._awaits_unblocking, self._obstacles = (
-            bool(self._connections.broker.backpressure.shortage),
+            self._connections.broker.backpressure.has_obstacles,
             False,
             [],
         )

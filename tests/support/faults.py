@@ -53,6 +53,14 @@ class Faults:
         """What the site takes for its disk's free bytes, within a quarter of a second. None is the truth."""
         self._set("free", None if size is None else b"%d" % size)
 
+    def set_read_delay(self, seconds):
+        """Each read of rows takes so much longer."""
+        self._set("delay", b"%f" % seconds)
+
+    def set_dedup_room(self, size):
+        """The bytes of memory for all dedup windows, from the next start."""
+        self._set("dedup", b"%d" % size)
+
     def set_clock_offset(self, seconds):
         """Put the wall clock this far from the true time: `-time.time()` is 1970."""
         self._set("clock", b"%f" % seconds)
@@ -101,6 +109,11 @@ class _FaultyStore:
         self._store.commit(changes)
         self._fail_if("fail-after", changes)
 
+    def read(self, rows):
+        if delay := _setting("delay"):
+            time.sleep(float(delay))
+        return self._store.read(rows)
+
     def free_bytes(self):
         pretended = _setting("free")
         return self._store.free_bytes() if pretended is None else int(pretended)
@@ -122,6 +135,14 @@ def _main():
 
     open_store = stores.SqliteStore
     stores.SqliteStore = lambda *args, **options: _FaultyStore(open_store(*args, **options))
+    if room := _setting("dedup"):
+        from broker.broker import Broker
+
+        def start(broker, start=Broker.start):
+            broker._context.dedup._room = lambda: int(room)
+            start(broker)
+
+        Broker.start = start
     main.main()
 
 

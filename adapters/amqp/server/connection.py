@@ -161,7 +161,7 @@ class AmqpConnection:
         self._client: ConnectionContext | None = None
         self._channels: dict[int, Channel] = {}
         self._has_header = False
-        self._is_closing = False
+        self._is_closing = self._is_blocked = False
 
     def parse(self, data: bytes) -> int:
         if self._is_closing:
@@ -186,8 +186,9 @@ class AmqpConnection:
         if has_capability(self._handshake.client_properties, "connection.blocked") and not self._is_closing:
             if reason:
                 self._connection.send(encode_method(0, Method.CONNECTION_BLOCKED, utf8(reason)))
-            else:
+            elif self._is_blocked:  # it is not told of a short wait
                 self._connection.send(encode_method(0, Method.CONNECTION_UNBLOCKED))
+            self._is_blocked = bool(reason)
 
     def beat(self) -> None:
         self._connection.send(frames.HEARTBEAT_FRAME)

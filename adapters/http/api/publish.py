@@ -16,7 +16,7 @@ from adapters.http.server.limits import RequestLimits, blocked
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in, topic_key
 from adapters.transport.text import id_text, text_bytes
-from broker.api import PublishResult, Session
+from broker.api import READING_IDS, PublishResult, Session
 from broker.model.errors import Reason, Refused
 from broker.model.memory_cost import memory_cost
 from broker.model.message import MAX_KEY, Message
@@ -144,6 +144,20 @@ def _in_line(number: int, failure: Failure) -> Failure:
     return Failure(failure.status, failure.code, f"line {number}: {failure.text}", line=number)
 
 
+async def wait_for_turn(session: Session, message: Message, stream: str = "") -> str:
+    """Returns what still keeps it out. Await nothing before `publish`, which charges: others wait for that credit."""
+    while True:
+        if session.login.publishing is not None:
+            await session.login.publishing.ready()
+        if stream:
+            obstacle = session.obstacle_at(stream) or session.dedup_obstacle(message, stream)
+        else:
+            obstacle = session.obstacle(message)
+        if obstacle != READING_IDS:
+            return obstacle
+        await session.ids_read()
+
+
 async def _route(session: Session, messages: list[Message], stream: str) -> tuple[list[Accepted], Failure | None]:
     """Stops at the first refusal, so that sending the rest again keeps the order."""
     accepted: list[Accepted] = []
@@ -152,10 +166,7 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
         if cost > _COST_PER_TURN:
             cost = 0
             await asyncio.sleep(0)
-        if session.login.publishing is not None:
-            # Nothing may be awaited between this and `publish`, which charges: other requests wait for the same credit.
-            await session.login.publishing.ready()
-        if obstacle := session.obstacle_at(stream) if stream else session.obstacle(message):
+        if obstacle := await wait_for_turn(session, message, stream):
             return accepted, blocked(obstacle)
         try:
             receipt = session.streams.append(stream, message) if stream else None
@@ -165,7 +176,9 @@ async def _route(session: Session, messages: list[Message], stream: str) -> tupl
         if outcome is PublishResult.REFUSED:
             full = "a queue on its way, or the room for retained messages," if message.retain else "a queue on its way"
             full = "the stream" if stream else full
-            return accepted, Failure(429, "full", f"the message was refused: {full} is full")
+            if (cause := session.why_refused(f"{full} is full")) == READING_IDS:
+                return accepted, blocked(cause)
+            return accepted, Failure(429, "full", f"the message was refused: {cause}")
         sequence = None if receipt is None else receipt.sequence
         accepted.append(
             Accepted(id_text(message.id or message.minted), outcome is not PublishResult.UNROUTABLE, sequence)

@@ -104,7 +104,7 @@ class Publishing:
         if outcome is ROUTED:
             self.pending.add(encode_ack(kind, packet_id))
         elif outcome is PublishResult.REFUSED:
-            self._refuse(qos, packet_id, codes.QUOTA_EXCEEDED, _FULL)
+            self._refuse(qos, packet_id, codes.QUOTA_EXCEEDED, self._core.why_refused(_FULL))
         else:
             is_unheard = self._is_v5 and outcome is PublishResult.UNROUTABLE
             self.pending.add(

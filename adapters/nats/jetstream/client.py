@@ -211,7 +211,7 @@ class JetStreamClient:
                 receipt = session.streams.publish(message, stream)
                 sequence, is_new = receipt.sequence, receipt.outcome is ROUTED
                 if not is_new and receipt.outcome is not PublishResult.DUPLICATE:
-                    raise _why_refused(message, stream)
+                    raise _why_refused(message, stream, session.why_refused(""))
         except ApiError as error:
             if error.code not in (Code.NOT_STORED, Code.MESSAGE_TOO_LARGE):  # the core has counted those
                 drops.count("refused for its JetStream headers", "" if reply else f"stream {stream.name!r}")
@@ -321,12 +321,12 @@ def _check(replies: ReplyWriter, message: Message, stream: Stream, commands: Com
     return 0
 
 
-def _why_refused(message: Message, stream: Stream) -> ApiError:
+def _why_refused(message: Message, stream: Stream, cause: str) -> ApiError:
     settings = stream.settings
     if settings.max_message_size is not None and len(message.body) > settings.max_message_size:
         return ApiError(Code.MESSAGE_TOO_LARGE, "message size exceeds maximum allowed")
     if stream.has_room(message):
-        return ApiError(Code.NOT_STORED, "another queue or stream that takes the subject is full")
+        return ApiError(Code.NOT_STORED, cause or "another queue or stream that takes the subject is full")
     is_too_long = settings.discard_new and settings.max_length is not None and stream.count >= settings.max_length
     return ApiError(Code.NOT_STORED, f"maximum {'messages' if is_too_long else 'bytes'} exceeded")
 

@@ -47,7 +47,7 @@ class StompConnection:
         self._destinations: dict[str, Destination] = {}
         self._receipts: list[str] = []  # earned, and not yet waiting for a commit
         self._owed_bytes = 0
-        self._refused = 0
+        self._refused, self._refuser = 0, ""
         self._after_postponed: list[Callable[[], None]] | None = None  # follows the last postponed publish
 
     # For the connection
@@ -205,15 +205,18 @@ class StompConnection:
 
     def _publish(self, message: Message, receipt: str | None) -> None:
         if self._session.publish(message) is PublishResult.REFUSED:
-            self._refused += 1
+            self._refused, self._refuser = self._refused + 1, self._who_refused()
         if receipt is not None:
             self._check_nothing_refused()
             self._earn(receipt)
 
+    def _who_refused(self) -> str:
+        return "dedup, which was waiting for the store," if self._session.why_refused("") else "a full queue"
+
     def _check_nothing_refused(self) -> None:
         """A client may ask for one receipt after many messages, and take it for all of them."""
         if self._refused:
-            raise StompError(f"a full queue refused {self._refused} of the messages sent on this connection")
+            raise StompError(f"{self._refuser} refused {self._refused} of the messages sent on this connection")
 
     def _commit(self, transaction: Transaction, receipt: str | None) -> None:
         """All in one step of the loop, and so in one commit of the store."""
@@ -226,7 +229,8 @@ class StompConnection:
         if refused:
             # Without the acknowledgements, whatever the refused messages were made from is delivered again.
             counts = f"{refused} of the transaction's {len(transaction.messages)} messages"
-            raise StompError(f"a full queue refused {counts}; any others were published, and nothing was acknowledged")
+            rest = "any others were published, and nothing was acknowledged"
+            raise StompError(f"{self._who_refused()} refused {counts}; {rest}")
         for ack in transaction.acks:
             self._subscriptions.settle(ack)
         for earned in (*transaction.receipts, receipt):

@@ -11,6 +11,7 @@ from adapters.amqp import content
 from adapters.amqp.convert import from_message, to_message
 from adapters.amqp.errors import AmqpError
 from adapters.amqp.tables import MAX_SHORT, decode_table, encode_table
+from adapters.http.api.publish import wait_for_turn
 from adapters.http.errors import invalid, json_response, shown
 from adapters.http.server.limits import blocked
 from adapters.transport.text import bytes_text, plain_value
@@ -74,15 +75,14 @@ class _Get(Struct):
 async def publish(call: Call) -> Response:
     message = _message(exchange_name(call.path["name"]), call.read(_Publish), call.who.user)
     with closing(call.site.broker.connect(call.who, call.path["vhost"])) as session:
-        if session.login.publishing is not None:
-            await session.login.publishing.ready()
+        obstacle = await wait_for_turn(session, message)
         call.site.request_limits.check_unblocked()
-        if obstacle := session.obstacle(message):
+        if obstacle:
             raise blocked(obstacle)
-        outcome = session.publish(message)
+        outcome, cause = session.publish(message), session.why_refused("a queue on its way is full")
     await call.site.request_limits.stored()
     if outcome is PublishResult.REFUSED:
-        raise invalid("Unable to publish message: a queue on its way is full")
+        raise invalid(f"Unable to publish message: {cause}")
     return json_response({"routed": outcome is not PublishResult.UNROUTABLE})
 
 
