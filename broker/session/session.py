@@ -132,7 +132,15 @@ class Session(TopologySession):
         return READING_IDS if self._pipeline.was_undecided else full
 
     def first_obstacle(self, messages: list[Message]) -> str:
-        return first_obstacle(map(self.obstacle, messages))
+        """For a transaction. That cannot stop half way, so dedup is asked whenever it may have to read."""
+        windows = self._context.dedup
+        if windows.on_disk:
+            windows.reader.expect(len(messages))
+        obstacle = first_obstacle(map(self.obstacle, messages)) if self._context.backpressure.has_obstacles else ""
+        if not obstacle and windows.on_disk and not self._context.backpressure.is_reading_ids:
+            undecided = [self._pipeline.is_undecided(message) for message in messages]  # all, so all are read
+            return READING_IDS if any(undecided) else ""
+        return obstacle
 
     def obstacle_at(self, name: str, is_link: bool = False) -> str:
         """Likewise for any message to this queue or stream."""

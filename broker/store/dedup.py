@@ -474,7 +474,9 @@ class DedupWindow:
             memory += self._archive.memory
         self._windows.memory += memory - self.memory
         self.memory = memory
-        self._windows.note_reads(self, self._archive is not None and self._archive.needs_reads and not self.is_patient)
+        if not self.is_patient:
+            is_on_disk = self._segments is not None or self._archive is not None
+            self._windows.note_reads(self, is_on_disk, self._archive is not None and self._archive.needs_reads)
 
 
 def _ordinal_at(records: bytes, at: int) -> int:
@@ -520,7 +522,8 @@ class DedupWindows:
         self._on_reading = on_reading
         self._loop = asyncio.get_running_loop()
         self._is_making_room = False
-        self._reading: set[DedupWindow] = set()  # for each new id, and not in the background
+        self.on_disk: set[DedupWindow] = set()  # those with ids there that publishers may wait for
+        self._reading: set[DedupWindow] = set()  # those of them that read even for a new id
         self._all: dict[DedupWindow, None] = {}
         self._unopened: dict[str, DedupWindow] = {}
         segments, generations, forgotten = (
@@ -540,7 +543,9 @@ class DedupWindows:
         """Their share of the memory."""
         return self.memory > self._room() // 4
 
-    def note_reads(self, window: DedupWindow, needs_reads: bool) -> None:
+    def note_reads(self, window: DedupWindow, is_on_disk: bool, needs_reads: bool) -> None:
+        if is_on_disk != (window in self.on_disk):
+            self.on_disk ^= {window}
         if needs_reads != (window in self._reading):
             self._reading ^= {window}
             self._loop.call_soon(self._tell_reading)

@@ -63,6 +63,7 @@ class IdReader:
         self._is_reading = False
         self._blocked_seconds = 0.0  # in this turn
         self._blocked_at = 0.0
+        self._most_asked, self._raised_at = _MOST_ASKED, 0.0
 
     def find(self, digest: bytes, numbers: list[int], may_block: bool) -> bytes | None:
         """The records of this id in these rows, in their order. After None, ask again from `when_read`."""
@@ -76,6 +77,11 @@ class IdReader:
         if answer[1]:  # only now is it sure that the row had not just been deleted
             report_damage(answer[1])
         return answer[0]
+
+    def expect(self, count: int) -> None:
+        """For a transaction, which needs so many answers at once."""
+        if 2 * count >= self._most_asked:
+            self._most_asked, self._raised_at = 2 * count, self._loop.time()
 
     def when_read(self, callback: Callable[[], None]) -> None:
         """Call back once all that was asked so far has been read."""
@@ -143,13 +149,15 @@ class IdReader:
                 if not at % RECORD_BYTES:
                     matches += records[at : at + RECORD_BYTES]
                 at = records.find(digest, at + 1)
-        if len(self._answers) >= _MOST_ASKED:
+        if len(self._answers) >= self._most_asked:
             self._older, self._answers = self._answers, {}
+            if self._loop.time() - self._raised_at > _LATELY_SECONDS:
+                self._most_asked = _MOST_ASKED
         answer = self._answers[question] = matches, lost
         return answer
 
     def _ask(self, question: Question) -> None:
-        if len(self._asked) < _MOST_ASKED:  # the others will be asked again
+        if len(self._asked) < self._most_asked:  # the others will be asked again
             self._asked[question] = None
             self._begin()
 

@@ -146,7 +146,7 @@ class Publishing:
 
     def commit(self) -> None:
         self._check_transactional()
-        messages = [message for message, _ in self._transaction or ()] if self._connection.must_postpone else []
+        messages = [message for message, _ in self._transaction or ()]
         if messages and self._connection.must_wait(partial(self._session.first_obstacle, messages)):
             self.postponed += 1
             self.is_commit_postponed = True

@@ -121,7 +121,7 @@ class StompConnection:
         elif command == "COMMIT":
             transaction = self._transactions.end(frame.required("transaction"))
             obstacle = partial(self._session.first_obstacle, transaction.messages)
-            if self._connection.must_postpone and transaction.messages and self._connection.must_wait(obstacle):
+            if transaction.messages and self._connection.must_wait(obstacle):
                 self._postpone(partial(self._commit, transaction, receipt), transaction.cost, receipt)
             else:
                 self._commit(transaction, receipt)

@@ -188,6 +188,26 @@ async def test_while_the_store_is_stalled_an_old_id_is_refused_and_a_new_one_pas
         assert rig.depth() == 501
 
 
+async def test_a_transaction_waits_for_all_its_old_ids_however_many(tmp_path):
+    async with Rig(tmp_path) as rig:
+        rig.declare(dedup=DedupSettings(), max_length=1)
+        rig.broker._context.dedup.largest_segment = 9000
+        messages = [message(number, id=b"%d" % number) for number in range(9000)]
+        assert set(map(rig.session.publish, messages)) == {ROUTED}
+        await rig.stored()
+        await rig.until(lambda: not rig.broker._vhosts["/"].queues["q"].dedup._segments.is_busy)
+        await rig.restart()
+        for has_answers in (False, True):
+            go_on = threading.Event()
+            rig.broker._context.journal._thread.run(go_on.wait)
+            try:
+                assert rig.session.first_obstacle(messages) == ("" if has_answers else READING_IDS)
+                assert not has_answers or set(map(rig.session.publish, messages)) == {DUPLICATE}
+            finally:
+                go_on.set()
+            await rig.session.ids_read()
+
+
 async def test_a_message_that_dedup_cannot_judge_overtakes_no_retained_value(tmp_path):
     async with SmallSegments(tmp_path) as rig:
         rig.declare(dedup=DedupSettings())
