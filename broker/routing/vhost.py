@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Callable
 from functools import partial
 from typing import Final
 
@@ -71,6 +72,7 @@ class Vhost:
         self._inbound: dict[Place | Exchange, dict[Edge, None]] = {}
         self._falling_back: dict[str, set[Exchange]] = {}  # by the name of their alternate, which need not exist
         self._deduplicating: set[Exchange] = set()
+        self.exchange_watchers: dict[str, dict[Callable[[], None], None]] = {}  # told when one of that name is made
         self._stream_times: Agenda[Stream] = Agenda()
         self._file_bindings: dict[str, list[Binding]] = {}  # by source, which may come and go
         for exchange_name, kind in BUILT_IN_EXCHANGES.items():
@@ -83,6 +85,8 @@ class Vhost:
             exchange.federated = self.federation.federated_exchanges.get(name)
             for other in self._falling_back.get(name, ()):
                 self.router.cache.forget_exchange(other)
+            for watcher in self.exchange_watchers.get(name, ()):
+                self._context.soon(watcher)
         before = exchange.settings
         self._unlist(exchange)
         exchange.configure(given, self._context.limits)
@@ -334,6 +338,8 @@ class Vhost:
         del self._inbound[target][edge]
         if not self._inbound[target]:
             del self._inbound[target]
+            if isinstance(target, Queue):
+                target.tell_watchers()
         if edge.is_stored:
             self._store(target.name, BINDING_RECORD, key, None)
         self.router.cache.forget_edge(source, edge)

@@ -25,6 +25,8 @@ from broker.session.merging import absorb
 from broker.session.session import Session
 
 _MOST_IN_BATCH: Final = 256  # those behind one that ends a batch are checked again with the next
+_MANY_LINKS: Final = 32
+_SHARED_MS: Final = 100
 
 
 class Depth(Struct, frozen=True):
@@ -38,6 +40,9 @@ class Depth(Struct, frozen=True):
 
 class LinkSession(Session):
     """The session of the link ends that run at this site, for a link of its own or for another site's."""
+
+    _next: dict[Queue, dict[Callable[[], None], None]] | None = None
+    _stamps: tuple[int, dict[int, int | None]] | None = None  # when they were found, and by queue
 
     def ensure_queue(self, name: str) -> None:
         """Create it durable, or use it as it is."""
@@ -178,6 +183,37 @@ class LinkSession(Session):
         queue.watchers.append(changed)
         return lambda: queue.watchers.remove(changed)
 
+    def watch_next(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
+        """Likewise, but it is called once. All who wait so for one queue cost it one watcher."""
+        if self._next is None:
+            self._next = {}
+        queue, groups = self._queue(name), self._next
+        if (group := groups.get(queue)) is None:
+            group = groups[queue] = {}
+
+            def tell() -> None:
+                if groups.get(queue) is group:
+                    del groups[queue]
+                    self._context.soon(end_watch)
+                    for each in group or ():
+                        each()
+
+            end_watch = self.watch_room(name, tell)
+        group[changed] = None
+        return lambda: group.pop(changed, None)
+
+    def watch_exchange(self, name: str, made: Callable[[], None]) -> Callable[[], None]:
+        """`made` is called soon after an exchange of this name has been made. Returns what ends the watch."""
+        watchers = self._vhost.exchange_watchers
+        watchers.setdefault(name, {})[made] = None
+
+        def end() -> None:
+            del watchers[name][made]
+            if not watchers[name]:
+                del watchers[name]
+
+        return end
+
     def free_room(self, name: str) -> int:
         return self._queue(name).free_room()
 
@@ -188,13 +224,24 @@ class LinkSession(Session):
         queue = self._vhost.queues.get(name)
         if queue is None:
             return Depth()
-        stamp = queue.oldest_stamp()
+        stamp = self._oldest_stamp(queue) if queue.backlog.count or queue.unsettled else None
         age = 0 if stamp is None else max(self._context.clock.now() - stamp, 0)
         return Depth(queue.backlog.count, queue.unsettled, age, queue.dropped.total())
 
+    def _oldest_stamp(self, queue: Queue) -> int | None:
+        """Finding it asks each link that reads the queue, so where those are many they share the answer a while."""
+        if len(queue.consumers.members) < _MANY_LINKS:
+            return queue.oldest_stamp()
+        moment = self._context.clock.now() // _SHARED_MS
+        if self._stamps is None or self._stamps[0] != moment:
+            self._stamps = moment, {}
+        if queue.number not in self._stamps[1]:
+            self._stamps[1][queue.number] = queue.oldest_stamp()
+        return self._stamps[1][queue.number]
+
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
         """Give back what claimants that will not return still hold. `is_gone` gets the queue and the claimant."""
-        for queue in list(self._vhost.queues.values()):
+        for queue in [queue for queue in self._vhost.queues.values() if queue.unsettled]:
             queue.release_claims(is_gone)
         self._vhost.cursors.retire(is_gone)
 
