@@ -34,6 +34,7 @@ from broker.store.dedup import DedupWindow, Seen
 from broker.store.dedup_reader import READING_IDS, first_obstacle
 from broker.store.pages import Entry
 from broker.store.runs import MOST_RUNS
+from broker.store.scratch import Scratch
 from broker.streams.consumers.consumer import ConsumerGroup
 from broker.streams.consumers.cursor import BATCH
 from broker.streams.consumers.member import GroupDelivery

@@ -27,6 +27,7 @@ from broker.session.stream_consumers import ConsumerGroups
 from broker.store import Store, StoreError
 from broker.store.compaction import keep_store_small
 from broker.store.dedup import DedupWindow
+from broker.store.scratch import Scratch, delete_scratch
 from broker.store.snapshot import Snapshot
 
 log = logging.getLogger("crossdock.broker")
@@ -96,6 +97,7 @@ class Broker:
     def start(self) -> None:
         context = self._context
         context.dedup.drop_unopened()
+        delete_scratch(context.journal)
         context.journal.save_state()
         for vhost in self._vhosts.values():
             for queue in vhost.queues.values():
@@ -209,6 +211,16 @@ class Broker:
     async def ids_read(self) -> None:
         """Until an obstacle of READING_IDS is worth asking about again."""
         await self._context.dedup.reader.caught_up()
+
+    @property
+    def is_disk_full(self) -> bool:
+        """So no commit can be made."""
+        return self._context.journal.full
+
+    def new_scratch(self) -> Scratch | None:
+        """None unless the store has a disk, with room to spare."""
+        journal = self._context.journal
+        return Scratch(journal) if journal.store.waits_for_disk and not self.backpressure.is_disk_tight else None
 
     def after_ids_read(self, callback: Callable[[], None]) -> None:
         self._context.dedup.reader.when_read(callback)

@@ -20,6 +20,7 @@ TAIL: Final = 12 << 56  # what the commit of this number changed
 DEDUP_SEGMENT: Final = 13 << 56  # the next two are its parts
 DEDUP_RECORDS: Final = 14 << 56
 DEDUP_INDEX: Final = 15 << 56
+SCRATCH: Final = 24 << 56  # of no use after a restart
 BLOCK: Final = 64 << 56
 LAST_NUMBER: Final = (1 << 56) - 1
 LAST_ROW: Final = (1 << 63) - 1
