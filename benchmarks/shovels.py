@@ -1,6 +1,7 @@
-"""A site with many shovels: what it costs idle, for a message, and for a reload that adds one more."""
+"""A site with many shovels: what it costs idle, for a message, for a reload that adds one more, and after a cut."""
 
 import argparse
+import re
 import tempfile
 import time
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from pathlib import Path
 from benchmarks.load import Consumer, Publisher, drive
 from benchmarks.stalls import Pinger, ask, exact_cpu_seconds
 from benchmarks.usage import resident_mib
+from tests.support.line import Line
 from tests.support.site import Site
 from tests.support.wait import wait_until
 
@@ -17,8 +19,16 @@ _ENDS = {
     "push": "from: {{queue: in.{0}}}, to: {{remote: hub, queue: out.{0}}}",
     "topic": "from: {{topic: in/{0}/#}}, to: {{remote: hub, queue: out.{0}}}",
     "pull": "from: {{remote: hub, queue: in.{0}}}, to: {{queue: out.{0}}}",
+    "share": "from: {{remote: hub, queue: in.0}}, to: {{queue: out.0}}",
 }
 _BUSY = 100  # of the shovels carry the messages, however many there are
+_REQUESTS = {
+    "first_reload": ("POST", "/v1/reload"),
+    "reload": ("POST", "/v1/reload"),
+    "status": ("GET", "/v1/status"),
+    "links": ("GET", "/v1/links"),
+    "metrics": ("GET", "/metrics"),
+}
 
 
 def _routes(way: str, count: int, hub_port: int) -> str:
@@ -41,33 +51,51 @@ def _message_cost(
     return (sum(exact_cpu_seconds(site.pid) for site in sites) - before) / (len(shovels) * each) * 1e6
 
 
-def measure(folder: Path, way: str, count: int, each: int, seconds: float) -> None:
+def _wait_for_links(edge: Site) -> None:
+    while not all(link["state"] == "running" for link in edge.links().values()):
+        time.sleep(1)
+
+
+def _mend_a_cut(line: Line, sites: list[Site]) -> dict[str, float]:
+    with ExitStack() as stack:
+        pingers = [stack.enter_context(Pinger(site.pid, site.port("mqtt"))) for site in sites]
+        before, logged = sum(exact_cpu_seconds(site.pid) for site in sites), sites[1].log_size()
+        line.reset()
+        wait_until(lambda: "linked in" in sites[1].log(logged), 60)
+        time.sleep(5)  # asking for the links' states would hold up the pings
+    _wait_for_links(sites[0])
+    figures = {f"{site.folder.name}_cut_wait_ms": each.longest_ms for site, each in zip(sites, pingers, strict=True)}
+    return figures | {"cut_cpu_seconds": sum(exact_cpu_seconds(site.pid) for site in sites) - before}
+
+
+def measure(folder: Path, way: str, count: int, each: int = 500, seconds: float = 20) -> dict[str, float]:
+    """The edge has the shovels. `way` is one of `_ENDS`."""
     with ExitStack() as cleanup:
         hub = None if way == "local" else cleanup.enter_context(Site(folder / "hub", "site: hub"))
-        hub_port = 0 if hub is None else hub.port("http")
+        line = None if hub is None else cleanup.enter_context(Line(hub.port("http")))
+        hub_port = 0 if line is None else line.port
         edge = cleanup.enter_context(Site(folder / "edge", _routes(way, count, hub_port)))
         sites = [edge] if hub is None else [edge, hub]
-        wait_until(lambda: all(link["state"] == "running" for link in edge.links().values()), 300)
-        source, destination = (sites[-1], edge) if way == "pull" else (edge, sites[-1])
-        exchange = "amq.topic" if way == "topic" else ""
-        _message_cost(exchange, source, destination, sites, range(count), 1)  # so that each has something to keep
+        _wait_for_links(edge)
+        figures = {"start_cpu_seconds": sum(exact_cpu_seconds(site.pid) for site in sites)}
+        source, destination = (sites[-1], edge) if way in ("pull", "share") else (edge, sites[-1])
+        exchange, own = "amq.topic" if way == "topic" else "", 1 if way == "share" else count
+        _message_cost(exchange, source, destination, sites, range(own), 1)  # so that each has something to keep
         time.sleep(12)  # for what a site does once after its start
-        with ExitStack() as pingers:
-            before = [exact_cpu_seconds(site.pid) for site in sites]
-            time.sleep(seconds)
-            idle = [(exact_cpu_seconds(site.pid) - used) / seconds for site, used in zip(sites, before, strict=True)]
-            waits = [pingers.enter_context(Pinger(site.pid, site.port("mqtt"))) for site in sites]
-            time.sleep(6)
-        print(f"{count:,} shovels, {way}: {resident_mib(edge.pid):.0f} MiB")
-        for site, share, pinger in zip(sites, idle, waits, strict=True):
-            print(f"  the {site.folder.name} idles at {share:.1%} of a core, longest wait {pinger.longest_ms:.0f} ms")
-        cost = _message_cost(exchange, source, destination, sites, range(_BUSY), each)
-        print(f"  a message: {cost:.0f} µs")
-        for number, (method, path) in enumerate(
-            [("POST", "/v1/reload")] * 2 + [("GET", "/v1/status"), ("GET", "/v1/links"), ("GET", "/metrics")], 1
-        ):
-            edge.rewrite(_routes(way, count + number, hub_port))
-            print(" ", ask(edge.pid, edge.port("mqtt"), edge.port("http"), method, path))
+        before = [exact_cpu_seconds(site.pid) for site in sites]
+        time.sleep(seconds)
+        for site, used in zip(sites, before, strict=True):
+            figures[f"{site.folder.name}_idle_percent"] = (exact_cpu_seconds(site.pid) - used) / seconds * 100
+        figures["edge_mib"] = resident_mib(edge.pid)
+        if way != "share":  # that would mix their order
+            figures["message_cpu_us"] = _message_cost(exchange, source, destination, sites, range(_BUSY), each)
+        for number, (name, request) in enumerate(_REQUESTS.items(), 1):
+            if name.endswith("reload"):
+                edge.rewrite(_routes(way, count - number if way == "share" else count + number, hub_port))
+            answer = ask(edge.pid, edge.port("mqtt"), edge.port("http"), *request)
+            _, cpu, wait = re.findall(r"([\d.]+) m?s", answer)
+            figures |= {f"{name}_cpu_seconds": float(cpu), f"{name}_wait_ms": float(wait)}
+        return figures if line is None else figures | _mend_a_cut(line, sites)
 
 
 def main() -> None:
@@ -80,7 +108,10 @@ def main() -> None:
     for way in options.ways:
         for count in options.shovels:
             with tempfile.TemporaryDirectory() as name:
-                measure(Path(name), way, count, options.each, options.seconds)
+                figures = measure(Path(name), way, count, options.each, options.seconds)
+            print(f"{count:,} shovels, {way}")
+            for figure, value in figures.items():
+                print(f"  {figure:<26}{value:9.2f}", flush=True)
 
 
 if __name__ == "__main__":

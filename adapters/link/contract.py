@@ -154,6 +154,8 @@ class SourceInfo(Struct, frozen=True):
     store: str = ""
     unsettled: Sequence[int] = ()
     warning: str = ""  # shown in the link's status
+    # A source that tells when its report changes need not be asked. This takes what it is to call then.
+    watch: Callable[[Callable[[], None]], None] | None = None
 
 
 class Feeder(Protocol):

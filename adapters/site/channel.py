@@ -10,6 +10,7 @@ from typing import Final, Protocol
 
 from adapters.site import codec
 from adapters.site.frames import MOST_PIECES, Detach, Frame
+from adapters.site.room import SiteRoom
 from broker.api import TokenBucket
 from broker.model.settings import Rate
 
@@ -50,6 +51,7 @@ class Channel:
         self._form = codec.RAW
         self._flags = codec.OPENS if opens else 0
         self._stream: codec.StreamCompressor | None = None
+        self._may_stream = True
         self._ratio = 1.0
 
     @property
@@ -78,10 +80,15 @@ class Channel:
         """The other site gets what was queued, and then the reason. With None it knows already."""
         if reason is not None:
             self.send(Detach(reason))
-        if self._stream is not None:
-            self._stream, self._outbox.streams = None, self._outbox.streams - 1
+        self.end_stream()
         self.is_open, self.supplier = False, None
         self._outbox.closed(self)
+
+    def end_stream(self) -> None:
+        """From now on each frame is compressed alone."""
+        if self._stream is not None:
+            self._outbox.count_stream(-1)
+        self._stream, self._may_stream = None, False
 
     def next_piece(self, size: int) -> codec.Piece | None:
         data: bytes | memoryview | None = self._rest
@@ -109,8 +116,9 @@ class Channel:
                 outbox.compression.spend(1, len(frame))
             self._form = codec.RAW
             return frame
-        if self._stream is None and outbox.streams < MOST_STREAMS and self.is_open:
-            self._stream, outbox.streams = codec.StreamCompressor(), outbox.streams + 1
+        if self._stream is None and self._may_stream and outbox.has_room_for_stream:
+            self._stream = codec.StreamCompressor()
+            outbox.count_stream(1)
         if self._stream is None:
             self._form, packed = codec.compress_alone(frame)
         else:
@@ -124,7 +132,7 @@ class Channel:
 class Outbox:
     """Chooses the pieces of each packet. `wake` is called when there is something new to send."""
 
-    def __init__(self, wake: Callable[[], None], closed: Callable[[Channel], None]) -> None:
+    def __init__(self, wake: Callable[[], None], closed: Callable[[Channel], None], room: SiteRoom) -> None:
         self.closed = closed
         self.compression = TokenBucket(_COMPRESSED_RATE, 0.25)
         self.is_line_full = False
@@ -133,6 +141,7 @@ class Outbox:
         self.unsent_bytes = 0
         self.is_awaited = False  # the other site should confirm the next packet
         self._wake = wake
+        self._room = room
         self._short: dict[Channel, None] = {}
         self._turns: list[tuple[int, int, int, Channel]] = []  # a heap, by priority, bytes served, and arrival
         self._arrivals = 0
@@ -140,6 +149,14 @@ class Outbox:
 
     def __bool__(self) -> bool:
         return bool(self._short or self._turns)
+
+    @property
+    def has_room_for_stream(self) -> bool:
+        return self.streams < MOST_STREAMS and self._room.streams < self._room.most_streams
+
+    def count_stream(self, more: int) -> None:
+        self.streams += more
+        self._room.streams += more
 
     def queued(self, channel: Channel, is_awaited: bool) -> None:
         self.unsent += 1

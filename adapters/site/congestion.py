@@ -10,6 +10,7 @@ from collections import deque
 from typing import Final
 
 from adapters.site.codec import FrameError
+from adapters.site.frames import LARGEST_PIECE
 
 FIRST_WINDOW: Final = 4 << 10
 IDLE_WINDOW: Final = 16 << 10  # the most that is still trusted after a pause, since a line can change
@@ -17,7 +18,6 @@ _SMALLEST: Final = 1 << 10
 _NEARLY_EMPTY: Final = 256
 _LARGEST: Final = 16 << 20
 _SMALLEST_PIECE: Final = 512
-_LARGEST_PIECE: Final = 256 << 10
 _STEP_SECONDS: Final = 0.25  # of the line's time, at most, between two confirmations while it is full
 _QUEUE_SECONDS: Final = 0.6
 _UNUSED_SECONDS: Final = 2.0
@@ -30,6 +30,7 @@ class CongestionWindow:
 
     def __init__(self, size: int = FIRST_WINDOW) -> None:
         self.size = size
+        self.largest_piece = LARGEST_PIECE
         self.in_flight = 0
         # Of each packet in flight: its size, when it left, what was in flight then, when the first of that left,
         # and the window's size then.
@@ -55,7 +56,7 @@ class CongestionWindow:
     @property
     def piece(self) -> int:
         """How much one link may send in its turn."""
-        return min(max(int(self.limit / self._steps / 1.5), _SMALLEST_PIECE), _LARGEST_PIECE)
+        return max(min(int(self.limit / self._steps / 1.5), self.largest_piece, LARGEST_PIECE), _SMALLEST_PIECE)
 
     def next_size(self, overdue_before: float) -> int:
         """For the next connection. If a line has become too slow for a piece to arrive in time, no report says so."""

@@ -1,20 +1,21 @@
 """One connection between two sites: the greeting, packets, and signs of life.
 
-It is always read. Credit throttles each link, and the congestion window all of them together.
+Credit throttles each link, and the congestion window all of them together. Reading waits only for this site's store.
 """
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
-from typing import Any, Final, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Final, Protocol, cast
 
 from adapters.link.contract import LinkError
 from adapters.link.specs import USUAL_PRIORITY
 from adapters.site import codec
 from adapters.site.channel import MOST_STREAMS, Channel, Outbox
 from adapters.site.congestion import CongestionWindow
-from adapters.site.frames import Frame, Goodbye, Greeting, Welcome
+from adapters.site.frames import Frame, Goodbye, Greeting, Unstream, Welcome
+from adapters.site.room import SiteRoom
 from adapters.transport.client import peer_text
 from adapters.transport.heartbeat import Heartbeat
 from broker.api import TokenBucket
@@ -39,12 +40,14 @@ _PROMPT_BURST: Final = 8
 _DRAIN_SECONDS: Final = 0.2
 _GOODBYE_SECONDS: Final = 0.5
 _SPARE_BYTES: Final = 2 << 10
+_SHORT_PACKET: Final = 512  # is read however far the store is behind
 # Credit bounds the batches. These bound what a peer costs that sends but never reads, or never ends its frames.
 _MOST_UNSENT: Final = 200_000
 _MOST_UNSENT_BYTES: Final = 128 << 20
 _MOST_UNFINISHED: Final = 64 << 20
 
 Step = Callable[[], None]
+Handle = Callable[[Channel, Frame], Awaitable[None]]
 
 
 class BinarySocket(Protocol):
@@ -68,7 +71,7 @@ class SiteConnection:
 
     _prompt: TokenBucket
 
-    def __init__(self, socket: BinarySocket, is_dialler: bool) -> None:
+    def __init__(self, socket: BinarySocket, room: SiteRoom, is_dialler: bool) -> None:
         self.window = CongestionWindow()
         self.farewell_code = ""  # of the other site's goodbye
         self.was_cut = False
@@ -78,10 +81,12 @@ class SiteConnection:
         self.heard_at = asyncio.get_running_loop().time()
         self.packets_confirmed = 0
         self._socket = socket
+        self._room = room
         self._is_dialler = is_dialler
+        self._is_reading = True
         self._loop = asyncio.get_running_loop()
         self._has_output = asyncio.Event()
-        self._outbox = Outbox(self._has_output.set, self._forget)
+        self._outbox = Outbox(self._has_output.set, self._forget, room)
         self.own = Channel(self._outbox, 0, 10)
         self.traces = Channel(self._outbox, 1, USUAL_PRIORITY)
         self._channels = {channel.number: channel for channel in (self.own, self.traces)}
@@ -168,10 +173,8 @@ class SiteConnection:
         """After the hello, send packets without waiting for the answer. `welcomed` gets that, or raises LinkError."""
         self._welcomed, self._is_greeted = welcomed, True
 
-    async def run(
-        self, handle: Callable[[Channel, Frame], Awaitable[None]], message_size: int, heartbeat: float, timeout: float
-    ) -> str:
-        """Returns why the connection ended. `handle` must not wait for anything."""
+    async def run(self, handle: Handle, message_size: int, heartbeat: float, timeout: float) -> str:
+        """Returns why the connection ended. `handle` may wait only within `waiting_for_store`."""
         self._max_frame, self.heartbeat_seconds = message_size + codec.FRAME_SLACK, heartbeat
         self._prompt = TokenBucket(Rate(1 / (_PROMPT_EVERY * heartbeat)), _PROMPT_BURST * _PROMPT_EVERY * heartbeat)
         self.heard_at, dead_after = self._loop.time(), max(timeout, 3 * heartbeat)
@@ -192,6 +195,7 @@ class SiteConnection:
         finally:
             self._heartbeat.stop()
             self.end("the connection was closed")
+            self.give_room_back()
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
@@ -202,6 +206,16 @@ class SiteConnection:
         if self.is_open:
             self._goodbye = Goodbye(reason, code) if says_why else None
             self._ended.set_result(reason)
+
+    @asynccontextmanager
+    async def waiting_for_store(self) -> AsyncIterator[None]:
+        """For the reader, in turn with those of all other sites. No link and no consumer can prolong that wait."""
+        self._is_reading = False
+        try:
+            async with self._room.turn:
+                yield
+        finally:
+            self._is_reading = True
 
     async def drain(self) -> None:
         """Give what waits to be sent a moment to leave."""
@@ -226,23 +240,44 @@ class SiteConnection:
         self.was_cut |= self.is_open
         self.end(reason)
 
-    async def _read_all(self, handle: Callable[[Channel, Frame], Awaitable[None]]) -> None:
+    async def _read_all(self, handle: Handle) -> None:
         if self._welcomed is not None:
             self._welcomed(await self.greeting())
             self._heartbeat.has_heard = True
-        while True:
-            for channel, frame in self._frames_in(await self._socket.receive()):
-                if not self.is_open:
-                    return
-                if isinstance(frame, Goodbye):
-                    self.farewell_code = frame.code
-                    raise Farewell(frame)
-                await handle(channel, frame)
-                # A socket with frames waiting never yields, and commits and clients need their turns.
-                await asyncio.sleep(0)
+        while self.is_open:
+            await self._read_packet(await self._socket.receive(), handle)
             await asyncio.sleep(0)
 
-    def _frames_in(self, message: bytes) -> Iterator[tuple[Channel, Frame]]:
+    async def _read_packet(self, message: bytes, handle: Handle) -> None:
+        for header, piece in self._pieces_in(message):
+            if len(message) > _SHORT_PACKET and self._room.is_backed_up():
+                async with self.waiting_for_store():
+                    await self._room.catch_up()
+            if not self.is_open:
+                return
+            if await self._read_piece(header, piece, handle):
+                # A socket with frames waiting never yields, and commits and clients need their turns.
+                await asyncio.sleep(0)
+
+    async def _read_piece(self, header: int, piece: memoryview, handle: Handle) -> bool:
+        """True if it has ended a frame. This is a call of its own, so that no wait keeps that frame in memory."""
+        number = header >> codec.CHANNEL_SHIFT
+        if header & codec.OPENS:
+            self._admit(number)
+        # One that is unknown has been closed here, and the other site is yet to learn of that.
+        channel = self._channels.get(number)
+        if channel is None or (frame := self._assemble(channel, header, piece)) is None or not self.is_open:
+            return False
+        if isinstance(frame, Goodbye):
+            self.farewell_code = frame.code
+            raise Farewell(frame)
+        if isinstance(frame, Unstream):
+            self._end_stream(channel, frame)
+        else:
+            await handle(channel, frame)
+        return True
+
+    def _pieces_in(self, message: bytes) -> Sequence[tuple[int, memoryview]]:
         packet, now = codec.decode_packet(message), self._loop.time()
         self._heartbeat.has_heard, self.heard_at = True, now
         self._received += 1
@@ -256,14 +291,9 @@ class SiteConnection:
             self._make_due()
         elif packet.ask == _SOON:
             self._plan_packet()
-        for header, piece in packet.pieces:
-            number, self._piece_at = header >> codec.CHANNEL_SHIFT, now
-            if header & codec.OPENS:
-                self._admit(number)
-            # One that is unknown has been closed here, and the other site is yet to learn of that.
-            channel = self._channels.get(number)
-            if channel is not None and (frame := self._assemble(channel.assembler, header, piece)) is not None:
-                yield channel, frame
+        if packet.pieces:
+            self._piece_at = now
+        return packet.pieces
 
     def _admit(self, number: int) -> None:
         if self._is_dialler or number in self._channels:
@@ -272,21 +302,53 @@ class SiteConnection:
             raise codec.FrameError("too many channels are open")
         self.open_channel(number, USUAL_PRIORITY)
 
-    def _assemble(self, assembler: codec.Assembler, flags: int, piece: memoryview) -> Frame | None:
+    def _assemble(self, channel: Channel, flags: int, piece: memoryview) -> Frame | None:
+        assembler, room = channel.assembler, self._room
         unfinished, had_stream = len(assembler.unfinished), assembler.stream is not None
-        frame = assembler.feed(flags, piece, self._max_frame)
-        self._unfinished += len(assembler.unfinished) - unfinished
-        self._streams_in += assembler.stream is not None and not had_stream
+        try:
+            frame = assembler.feed(flags, piece, self._max_frame)
+        finally:
+            more, has_begun = len(assembler.unfinished) - unfinished, assembler.stream is not None and not had_stream
+            if more or has_begun:
+                self._count_input(more, has_begun)
         # The other site may have closed a channel, and begun another's stream, before we learn of the first.
         if self._streams_in > 2 * MOST_STREAMS or self._unfinished > self._max_frame + _MOST_UNFINISHED:
             raise codec.FrameError("too many frames or compressed streams are unfinished")
+        if has_begun and room.streams > room.most_streams:
+            channel.send(Unstream())
+        while more > 0 and room.unfinished.total > self._max_frame + room.most_unfinished:
+            largest = cast(SiteConnection, room.unfinished.largest())
+            largest.end("too many frames of other sites are unfinished, and most of all of this one", says_why=True)
+            largest.give_room_back()
         return frame
+
+    def _end_stream(self, channel: Channel, frame: Unstream) -> None:
+        if not frame.is_done:
+            channel.end_stream()
+            channel.send(Unstream(True))
+        elif channel.assembler.stream is not None:
+            channel.assembler.stream = None
+            self._count_input(0, -1)
+
+    def _count_input(self, unfinished: int, streams: int) -> None:
+        self._unfinished += unfinished
+        self._streams_in += streams
+        self._room.streams += streams
+        self._room.unfinished.set(self, self._unfinished)
+
+    def give_room_back(self) -> None:
+        """Once it has ended."""
+        for channel in self._channels.values():
+            channel.end_stream()
+            if channel.assembler.unfinished or channel.assembler.stream is not None:
+                channel.assembler = codec.Assembler()
+        self._count_input(-self._unfinished, -self._streams_in)
+        self._room.unsent.set(self, 0)
 
     def _forget(self, channel: Channel) -> None:
         if self._channels.get(channel.number) is channel:  # else it was closed before, and its number is in use again
             del self._channels[channel.number]
-            self._unfinished -= len(channel.assembler.unfinished)
-            self._streams_in -= channel.assembler.stream is not None
+            self._count_input(-len(channel.assembler.unfinished), -(channel.assembler.stream is not None))
             channel.assembler = codec.Assembler()
 
     async def _write_all(self) -> None:
@@ -340,6 +402,12 @@ class SiteConnection:
         outbox = self._outbox
         if outbox.unsent + len(self.window.packets) > _MOST_UNSENT or outbox.unsent_bytes > _MOST_UNSENT_BYTES:
             self.end("the other site reads nothing")
+        self._room.unsent.set(self, outbox.unsent_bytes)
+        if self._room.unsent.total > self._room.most_unsent and self._room.unsent.largest() is self:
+            self.end("too much waits to be sent to other sites, and most of all to this one")
+        if not self._is_reading:  # its silence proves nothing, and ours must not be taken for a cut
+            heartbeat.has_heard = True
+            self._plan_packet()
         heartbeat.is_listening = self._last_asked > self.packets_confirmed or bool(self.awaiting)
         if heartbeat.is_listening:
             must_probe = heartbeat.seconds >= _PROBE_AFTER * beat and self._probed_at <= self.heard_at

@@ -23,6 +23,7 @@ PATH: Final = "/link"
 MAX_RECEIPTS: Final = 4 * MAX_WINDOW
 MOST_IN_BATCH: Final = 1024
 MOST_LISTED: Final = MAX_RECEIPTS + MOST_IN_BATCH  # serials, since a batch that passes the limit is taken whole
+LARGEST_PIECE: Final = 256 << 10
 MOST_PIECES: Final = 1024
 MOST_PARKED: Final = 256
 MOST_UNCOVERED: Final = 1024
@@ -108,6 +109,7 @@ class Welcome(_Frame, tag=2):
     version: int
     card: Card
     warning: str = ""
+    largest_piece: Count = LARGEST_PIECE  # that the dialler should send
 
 
 class Goodbye(_Frame, tag=3):
@@ -334,8 +336,14 @@ class Diverted(OnChannel, tag=25):
     count: Count
 
 
+class Unstream(OnChannel, tag=26):
+    """The receiver has no memory for this channel's zstd stream. The sender ends it, and says so with `is_done`."""
+
+    is_done: bool = False
+
+
 Greeting = Hello | Welcome | Goodbye
 Frame = (
     Goodbye | Probe | Alive | Standing | Ask | Tell | Notices | Detach | Aside | Offer | Accepted | Begin
-    | Request | Granted | Allow | Lost | Status | Batch | Part | Answer | Settled | Skip | Diverted
+    | Request | Granted | Allow | Lost | Status | Batch | Part | Answer | Settled | Skip | Diverted | Unstream
 )  # fmt: skip

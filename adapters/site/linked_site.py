@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from typing import Final
 
 from adapters.site import frames
+from adapters.site.channel import Channel
 from adapters.site.codec import FrameError
 from adapters.site.congestion import FIRST_WINDOW, CongestionWindow
 from adapters.site.connection import SiteConnection
-from adapters.site.parts import BodiesUnderWay
+from adapters.site.parts import BodiesUnderWay, PartialBody
 from adapters.site.peers import KnownPeers, NoticeChannel
 from adapters.site.trace import TracePeer
 from broker.api import Broker
@@ -55,6 +56,7 @@ class LinkedSite:
         self.bodies_out = BodiesUnderWay()
         # The other site may have given up some, and begun others, before we learn of that.
         self.bodies_in = BodiesUnderWay(slack=4)
+        self.bodies: dict[Channel, PartialBody] = {}  # of the links that this site receives
         self._lingering: dict[Callable[[], None], None] = {}
         self._linger_timer: asyncio.TimerHandle | None = None
         connection.window = CongestionWindow(known_peers.windows.get(card.site, FIRST_WINDOW))
@@ -70,6 +72,14 @@ class LinkedSite:
             if timer is not None:
                 timer.cancel()
             self._linger_timer = loop.call_later(seconds, self._release_lingering)
+
+    async def _wait_for_body(self, channel: Channel) -> None:
+        """A large message is copied as it is stored, so those of all sites come in one after another."""
+        room, body = self.known_peers.room, self.bodies.get(channel)
+        if body is not None and (body.scratch is not None or room.is_backed_up(body.size)):
+            async with self.connection.waiting_for_store():
+                await room.catch_up(body.size)
+                await body.load()
 
     def _handle_shared(self, frame: frames.Frame) -> bool:
         """False for a frame that is not about the connection, or that only one side may send."""

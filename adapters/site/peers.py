@@ -15,6 +15,7 @@ from adapters.site.frames import LARGEST_COUNT, MOST_NOTICES, RUNS_NAMED, Card, 
 from adapters.site.parked import ParkedBook
 from adapters.site.parts import KeptParts
 from adapters.site.receipts import ReceiptBook
+from adapters.site.room import SiteRoom
 from adapters.site.trace import TraceQueries
 from adapters.transport.client import peer_text
 from broker.api import Broker
@@ -116,7 +117,8 @@ class KnownPeers:
         self.channels: set[NoticeChannel] = set()  # one for each open connection
         self.receipts = ReceiptBook(broker)
         self.parked = ParkedBook(broker)
-        self.parts = KeptParts(lambda: broker.limits.memory // 8)
+        self.parts = KeptParts(lambda: broker.limits.memory // 16, broker.new_scratch)
+        self.room = SiteRoom(broker)
         self.windows: dict[str, int] = {}  # by site, what its line carried when the last connection ended
         self.refused_as_copy: dict[str, str] = {}  # by remote, its words
         self._notices: Mapping[str, Sequence[Notice]] = {}

@@ -28,7 +28,7 @@ class Receiver:
         self._channel = channel
         self._receipts = receipts
         self._max_body = max_body
-        self._body = peer.known_peers.parts.take(receipts.key)
+        self._body = peer.bodies[channel] = peer.known_peers.parts.take(receipts.key)
         self._body_serial = -1  # of the message that has the whole of it. If that must wait, it need not cross again.
         self._last_serial = 0
         self._unanswered: list[int] = []
@@ -43,7 +43,7 @@ class Receiver:
         return self._receipts.position(self._body.describe())
 
     def handle(self, frame: frames.OnChannel) -> list[Delivery]:
-        """Raises FrameError."""
+        """Raises FrameError, or NoRoom for the link alone."""
         if isinstance(frame, frames.Batch):
             return self._unpack(frame)
         if isinstance(frame, frames.Part):
@@ -64,7 +64,8 @@ class Receiver:
         if counted:
             self._receipts.add(counted)
         if self._body_serial >= 0 and self._body_serial in counted + [nack.serial for nack in nacks]:
-            self._body, self._body_serial = PartialBody(), -1
+            self._body.clear()
+            self._body_serial = -1
         self._broker.after_commit(lambda: self._stored(counted, nacks))
 
     def answer(self) -> None:
@@ -86,7 +87,8 @@ class Receiver:
         self._receipts.sessions.discard(self)
         self._peer.bodies_in.end(self)
         self._peer.known_peers.parts.keep(self._receipts.key, self._body)
-        self._body = PartialBody()
+        self._peer.bodies.pop(self._channel, None)
+        self._body = PartialBody(self._peer.known_peers.parts)
 
     def _stored(self, counted: list[int], nacks: Sequence[Nack]) -> None:
         self._counted += counted

@@ -24,7 +24,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
-from adapters.link.waiting import is_set_within
+from adapters.link.waiting import in_turn, is_set_within, take_turn
 from broker.api import Broker, TokenBucket
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
@@ -227,6 +227,7 @@ class Link:
         return SourceReport(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
 
     async def _keep_trying(self, serve: Callable[[], Awaitable[_Outcome]]) -> None:
+        await take_turn()
         retry = self.shovel.retry
         backoff = wait_random_exponential(multiplier=retry.first, min=retry.first, max=retry.max)
 
@@ -241,6 +242,7 @@ class Link:
                 self._next_try = 0
             else:
                 await asyncio.sleep(seconds)
+            await take_turn()
 
         while True:
             # Tenacity's backoff never resets, hence a new one after each healthy run.
@@ -273,6 +275,8 @@ class Link:
                 )
                 self._transfer = attempt.transfer = transfer
                 transfer.replays.before_arrival = self._wake
+                if source_info.watch is not None:
+                    source_info.watch(self._wake)
                 transfer.set_paused(self.is_paused)
                 await self._deliver_until(attempt.failure)
             error = attempt.failure.result()
@@ -349,8 +353,12 @@ class Link:
     def _look_in(self, seconds: float | None, is_resting: bool = False) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = None if seconds is None else self._loop.call_later(seconds, self._look)
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self._look_in_turn)
         self.is_resting = is_resting
+
+    def _look_in_turn(self) -> None:
+        timer = self._timer
+        in_turn(lambda: self._look() if self._timer is timer else None)
 
     def _look(self) -> None:
         if (attempt := self._sending) is None:
@@ -379,13 +387,15 @@ class Link:
         return not (has_work or transfer.in_flight or self._error) and self.error_log.is_steady
 
     def _rest_seconds(self) -> float | None:
-        """Some things happen without a message. A remote source gets a backlog or falls silent, a federation's source
+        """Some things happen without a message. Another broker gets a backlog or falls silent, a federation's source
         finds that it has missed a retained value, and dedup ids grow old.
         """
         if self.is_paused:
             return None
         dedup, remote = self.link_state.dedup, self.shovel.source.remote
-        if remote is None and self.shovel.federating is not None:
+        if self._transfer is not None and self._transfer.source_info.watch is not None:
+            remote = None
+        elif remote is None and self.shovel.federating is not None:
             remote = self.shovel.destination.remote
         pauses = [] if remote is None else [remote.heartbeat]
         if dedup is not None and dedup.held_ms():

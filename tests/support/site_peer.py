@@ -18,6 +18,7 @@ from broker.model.settings import QueueSettings
 
 PATIENCE = 30
 _PIECE_BYTES = codec.PACKET_BYTES // 2
+_PART_BYTES = 256 << 10
 
 
 class Ended(Exception):
@@ -117,6 +118,12 @@ class SitePeer:
         self.expect(frames.Granted)
         self.tell(channel, frames.Allow(1000))
         return channel
+
+    def parts(self, channel, body, start=0, end=None):
+        """Sends this stretch of a large body."""
+        end = len(body) if end is None else end
+        for at in range(start, end, _PART_BYTES):
+            self.tell(channel, frames.Part(len(body), at, body[at : min(at + _PART_BYTES, end)]))
 
     def batch(self, channel, by_serial, **more):
         """Sends these messages, and asks for their answer at once."""

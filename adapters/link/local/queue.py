@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final
 
 from adapters.link.contract import (
@@ -18,6 +19,7 @@ from adapters.link.contract import (
 )
 from adapters.link.control import Control
 from adapters.link.specs import DestinationSpec, SourceSpec
+from adapters.link.waiting import is_set_within, take_turn
 from broker.api import (
     READING_IDS,
     ROUTED,
@@ -198,6 +200,18 @@ class ClaimingSource:
         """Only a stream still has what was settled."""
         return None
 
+    async def rest(self, seconds: float | None) -> None:
+        """Until its report may have changed, and for so long at most."""
+        woken = asyncio.Event()
+        end_watch = self._watch(woken.set)
+        try:
+            await is_set_within(woken, seconds)
+        finally:
+            end_watch()
+
+    def _watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        raise NotImplementedError
+
     def _lose(self, serials: list[int]) -> None:
         self._broker.after_commit(lambda: self._listener.lost(serials) if self._is_open else None)
 
@@ -206,6 +220,7 @@ class LocalSource(ClaimingSource):
     """Reads a queue, or a link's buffer."""
 
     _priority = 0
+    _end_watch: Callable[[], None] | None = None
 
     def __init__(self, broker: Broker, session: LinkSession, spec: SourceSpec, site: str, same_store: bool) -> None:
         super().__init__(broker, session, spec, site, same_store)
@@ -222,9 +237,12 @@ class LocalSource(ClaimingSource):
             self._keep_buffer()
         self._claimant.open(self._session, self._queue, options, not self._site)
         self._listener, self._is_open = listener, True
+        if self._spec.exchange is not None and self._site:
+            self._end_watch = self._session.watch_exchange(self._spec.exchange, self._follow_exchange)
         inherited = list(self._claimant.subscription.held)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
+        await take_turn()
         place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
         return SourceInfo(place, self._broker.store_id, inherited)
 
@@ -269,6 +287,17 @@ class LocalSource(ClaimingSource):
         if self._is_open:
             self._is_open = False
             self._claimant.close()
+            if self._end_watch is not None:
+                self._end_watch()
+
+    def _watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        return self._session.watch_next(self._queue, changed)
+
+    def _follow_exchange(self) -> None:
+        """A buffer that another site pulls is bound again, as when its exchange has been made anew."""
+        if self._is_open and not self._session.bindings_to(self._queue):
+            with suppress(Refused):  # its report says why
+                self._keep_buffer()
 
     def _ended(self, why: CancelReason) -> None:
         if self._is_open:

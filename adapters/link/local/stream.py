@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Final
 
 from adapters.link.contract import (
@@ -15,7 +16,7 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, ClaimingSource, LocalDestination
 from adapters.link.specs import SourceSpec
-from adapters.link.waiting import is_set_within
+from adapters.link.waiting import is_set_within, take_turn
 from broker.api import IN_ITS_STREAM, Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.history import History
@@ -65,6 +66,7 @@ class LocalStreamSource(ClaimingSource):
         unsettled = self._serials(self._inherited)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
+        await take_turn()
         if self._is_open:
             self._task = asyncio.create_task(self._serve())
         place = stream_place(self._broker.site, self._session.vhost_name, self._name)
@@ -122,6 +124,11 @@ class LocalStreamSource(ClaimingSource):
             self._stream.watchers.discard(self._woken.set)
         if self._task is not None:
             self._task.cancel()
+
+    def _watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        assert self._stream is not None  # else its report has trouble
+        self._stream.watchers.add(changed)
+        return partial(self._stream.watchers.discard, changed)
 
     async def _serve(self) -> None:
         try:

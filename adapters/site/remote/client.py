@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from adapters.link.contract import LineDown, LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
+from adapters.link.waiting import take_turn
 from adapters.site import frames
 from adapters.site.connection import BinarySocket, Farewell, SiteConnection
 from adapters.site.peers import KnownPeers
@@ -51,6 +52,7 @@ class SiteConnector:
         if self._dialling is None or self._dialling.done():
             self._dialling = asyncio.create_task(self._try_each_url())
         result = await asyncio.shield(self._dialling)
+        await take_turn()
         if isinstance(result, LinkError):
             raise LineDown(str(result), self._back)
         return result
@@ -89,7 +91,7 @@ class SiteConnector:
         return self._peer
 
     async def _greet(self, url: RemoteUrl) -> OutboundPeer:
-        connection = SiteConnection(await self._dial(self.remote, url), is_dialler=True)
+        connection = SiteConnection(await self._dial(self.remote, url), self._known_peers.room, is_dialler=True)
         remote, info = self.remote, self._known_peers.own_info
         login = (url.user, url.password or "", url.vhost)
         timing = (max(round(remote.heartbeat * 1000), 1), max(round(remote.timeout * 1000), 1))

@@ -19,10 +19,12 @@ from adapters.link.contract import (
 from adapters.link.control import Control, Greeting
 from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
+from adapters.link.waiting import take_turn
 from adapters.site import codec, frames
 from adapters.site.channel import Channel
 from adapters.site.connection import MAX_LINKS
 from adapters.site.linked_site import ANY_SIZE, count_receipts
+from adapters.site.parts import NoRoom
 from adapters.site.receiver import Receiver
 from adapters.site.remote.descriptor import SiteOptions
 from adapters.site.remote.peer import OutboundPeer
@@ -33,6 +35,7 @@ from broker.model.memory_cost import memory_cost
 from broker.model.names import claimant_name
 
 _LOOK_SECONDS: Final = 0.25
+_LOOKS: Final = 10  # at most, in one timeout
 _MOST_UNSETTLED_BYTES: Final = 128 << 20  # beside the two largest messages. A sender keeps far less in flight.
 _LARGEST_FIGURE: Final = frames.LARGEST_COUNT // MAX_LINKS
 
@@ -86,13 +89,14 @@ class _SiteEnd:
         """The time runs only while nothing crosses, since the request or its answer may wait behind others."""
         self._send(request)
         connection, site, timeout, waited = self._peer.connection, self._peer.card.site, self._remote.timeout, 0.0
+        step = max(timeout / _LOOKS, _LOOK_SECONDS)
         connection.awaiting.add(self)
         try:
             while not self._reply.done():
                 if waited >= timeout:
                     raise LinkError(f"site {site}: no answer within {timeout:g} s")
-                await asyncio.wait([self._reply], timeout=_LOOK_SECONDS)
-                waited += 0 if connection.is_busy else _LOOK_SECONDS
+                await asyncio.wait([self._reply], timeout=step)
+                waited += 0 if connection.is_busy else step
         finally:
             connection.awaiting.discard(self)
         reply = self._reply.result()
@@ -117,6 +121,7 @@ class SiteSource(_SiteEnd):
     _receiver: Receiver | None = None
     _report = SourceReport()
     _reported_at = 0
+    _on_report: Callable[[], None] | None = None
     _credit = 0
     _has_allowed = False
     _unsettled_bytes = _largest = 0
@@ -136,6 +141,7 @@ class SiteSource(_SiteEnd):
         allowed = peer.former_credits.pop(spec.lasting_name, 0)
         self._has_allowed = allowed > 0
         await peer.broker.stored()
+        await take_turn()
         request = frames.Request(
             spec.lasting_name,
             spec.queue,
@@ -157,7 +163,10 @@ class SiteSource(_SiteEnd):
             unsettled = codec.serials_from(granted.unsettled)
         except codec.FrameError as error:
             raise LinkError(f"site {peer.card.site}: {error}") from None
-        return SourceInfo(self._place(), store, unsettled, peer.warning)
+        return SourceInfo(self._place(), store, unsettled, peer.warning, self._watch)
+
+    def _watch(self, on_report: Callable[[], None]) -> None:
+        self._on_report = on_report
 
     def set_credit(self, window: int) -> None:
         self._credit, self._has_allowed = window, self._has_allowed or window > 0
@@ -184,11 +193,13 @@ class SiteSource(_SiteEnd):
             self._report = _bounded(frame.report)
             self._reported_at = self._peer.broker.clock.now()
             self._await_backlog()
+            if self._on_report is not None:
+                self._on_report()
         elif isinstance(frame, frames.Aside) or not self._reply.done() or self._receiver is None:
             super().handle(frame)
         elif isinstance(frame, frames.Lost):
             (self._listener.lost if self._early is None else self._keep_early)(codec.serials_from(frame.serials))
-        elif deliveries := self._receiver.handle(frame):
+        elif deliveries := self._receive(self._receiver, frame):
             self._hold(deliveries)
             (self._listener.arrived if self._early is None else self._keep_early)(deliveries)
 
@@ -197,6 +208,14 @@ class SiteSource(_SiteEnd):
             self._receiver.close()
             self._peer.connection.awaiting.discard(self._receiver)
         super().close()
+
+    def _receive(self, receiver: Receiver, frame: frames.OnChannel) -> list[Delivery]:
+        try:
+            return receiver.handle(frame)
+        except NoRoom as error:
+            self.close()
+            self._listener.failed(error)
+            return []
 
     def _keep_early(self, news: list[Delivery] | list[int]) -> None:
         assert self._early is not None

@@ -8,6 +8,7 @@ from typing import Final, Protocol
 
 from adapters.link.contract import LineDown, LinkError
 from adapters.link.specs import Remote
+from adapters.link.waiting import take_turn
 from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError
@@ -50,6 +51,7 @@ class OutboundPeer(LinkedSite):
     ) -> None:
         super().__init__(broker, known_peers, connection, welcome.card, welcome.card.message_size)
         known_peers.record_warning(self.other, peer_text(welcome.warning))
+        connection.window.largest_piece = welcome.largest_piece
         self.replaced = asyncio.Event()  # by a newer connection
         self.welcome: frames.Welcome | None = welcome  # None while it is only assumed
         self.credits: dict[str, int] = {}  # of the links that pull, by name
@@ -93,6 +95,7 @@ class OutboundPeer(LinkedSite):
             while self._ends:
                 error = LineDown(f"site {self.card.site}: {reason}", self.replaced, connection.was_cut)
                 self._ends.popitem()[1].ended(error)
+                await take_turn()
             await connection.close()
 
     def _take_welcome(self, frame: frames.Greeting) -> None:
@@ -101,6 +104,7 @@ class OutboundPeer(LinkedSite):
         if welcome.card.site != self.card.site:
             raise LinkError(f"site {welcome.card.site} answers at its address now")
         self.welcome, self.card, self.max_body = welcome, welcome.card, welcome.card.message_size
+        self.connection.window.largest_piece = welcome.largest_piece
         self.known_peers.record_warning(self.known_peers.meet(welcome.card), peer_text(welcome.warning))
 
     async def _keep_reporting(self, remote: Remote, backlog: Callable[[], frames.Standing]) -> None:
@@ -112,6 +116,10 @@ class OutboundPeer(LinkedSite):
         await keep_reporting(look, self.connection.send, _REPORT_SECONDS, remote.heartbeat, linger_ms)
 
     async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.Batch) and frame.has_parts:
+            await self._wait_for_body(channel)
+            if not self.connection.is_open:
+                return
         if isinstance(frame, frames.Probe):
             self.known_peers.save(self.other)
             self.broker.after_commit(lambda: self.connection.send(frames.Alive()))

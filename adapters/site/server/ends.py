@@ -20,6 +20,7 @@ from adapters.site.batches import most_in_batch
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError, differences, encode
 from adapters.site.linked_site import LinkedSite
+from adapters.site.parts import NoRoom
 from adapters.site.receipts import MOST_POSITIONS, MOST_RECEIPTS_OF_SITE
 from adapters.site.receiver import Receiver
 from adapters.site.reports import keep_reporting
@@ -33,8 +34,6 @@ from broker.model.settings import KeepDelivered, Overflow, QueueSettings
 from broker.model.stream_settings import Start
 
 _REPORT_SECONDS: Final = 0.5
-# Of what waits for the rate of the other site's user, unless `limits.memory` is more. A sender has less in flight.
-_MOST_WAITING_BYTES: Final = 128 << 20
 # A link that was refused, and is let in again, is refused anew within this time if the cause remains.
 _RECOVERY_MS: Final = 10_000
 
@@ -154,8 +153,14 @@ class ServedDestination(_ServedEnd):
                 self._destination.receive_control(frame.note)
         elif isinstance(frame, frames.Batch) and not self._site_receipts.make_room_for_batch(self._peer.named_links):
             self.failed(LinkError(f"the links of one site have more than {MOST_RECEIPTS_OF_SITE} messages unsettled"))
-        elif deliveries := self._receiver.handle(frame):
-            self._take(self._stamped(deliveries))
+        else:
+            try:
+                deliveries = self._receiver.handle(frame)
+            except NoRoom as error:
+                self.failed(error)
+            else:
+                if deliveries:
+                    self._take(self._stamped(deliveries))
 
     def close(self) -> None:
         self._is_open = False
@@ -211,16 +216,19 @@ class ServedDestination(_ServedEnd):
         if self._session.login.publishing is None and not self._waiting:
             self._destination.send(deliveries)
             return
+        room = self._peer.known_peers.room
         self._waiting += deliveries
         self._count_waiting(sum([memory_cost(delivery.message) for delivery in deliveries]))
-        most = max(_MOST_WAITING_BYTES, self._broker.limits.memory)
-        if self._load.waiting > most + 2 * self._session.max_message_size:
-            self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
         self._take_waiting()
+        # All sites share the room, and those that take more than an even part of it give way.
+        is_full = room.for_rate.total > room.most_for_rate + self._session.max_message_size
+        if is_full and self._waiting and self._load.waiting * len(room.for_rate.by_holder) > room.most_for_rate:
+            self.failed(LinkError("too much waits for the user's rate; give the link a smaller window"))
 
     def _count_waiting(self, more: int) -> None:
         self._waiting_bytes += more
         self._load.waiting += more
+        self._peer.known_peers.room.for_rate.set(self._load, self._load.waiting)
 
     def _take_waiting(self) -> None:
         bucket, waiting = self._session.login.publishing, self._waiting
@@ -370,7 +378,13 @@ class ServedSource(_ServedEnd):
             self._channel.send(frames.Status(report))
 
         heartbeat, linger_ms = self._peer.connection.heartbeat_seconds, self._request.sending.linger_ms
-        await keep_reporting(look, send, _REPORT_SECONDS, heartbeat, linger_ms)
+        await keep_reporting(look, send, _REPORT_SECONDS, heartbeat, linger_ms, self._rest)
+
+    async def _rest(self, report: SourceReport) -> None:
+        if not (report.trouble or report.notice):
+            # Only by looking does a federation's source find that it has missed a retained value.
+            is_federated = self._request.federating is not None and self._request.exchange is not None
+            await self._source.rest(self._peer.connection.heartbeat_seconds if is_federated else None)
 
 
 def _bounded(asked: QueueSettings) -> QueueSettings:

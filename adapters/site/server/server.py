@@ -93,7 +93,7 @@ class SiteServer:
     async def serve(
         self, socket: BinarySocket, address: str, certificate: str | None = None, is_tls: bool = False
     ) -> None:
-        connection, hello = SiteConnection(socket, is_dialler=False), None
+        connection, hello = SiteConnection(socket, self.known_peers.room, is_dialler=False), None
         try:
             hello = await _hello(connection)
             peer = await self._admit(connection, hello, address, certificate, is_tls)
@@ -224,8 +224,9 @@ class InboundPeer(LinkedSite):
         log.info("site %s linked in from %s", self._site, address)
         self._notices = self.known_peers.open_channel(self.other, connection)
         connection.watchers[self._note_seen] = None
+        piece = connection.window.largest_piece = self.known_peers.room.largest_piece(len(self._server.inbound))
         try:
-            await connection.greet(frames.Welcome(frames.VERSION, info, self.other.warning))
+            await connection.greet(frames.Welcome(frames.VERSION, info, self.other.warning, piece))
             reason = await connection.run(
                 self._handle, info.message_size, self._heartbeat, self.hello.timeout_ms / 1000
             )
@@ -299,6 +300,10 @@ class InboundPeer(LinkedSite):
         self.other.last_seen_ms = max(self.other.last_seen_ms, self.broker.clock.wall() - silence_ms)
 
     async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.Batch) and frame.has_parts:
+            await self._wait_for_body(channel)
+            if not self.connection.is_open:
+                return
         if isinstance(frame, frames.Standing):
             self.known_peers.record_backlog(self.other, self.hello.remote, frame)
             if frame.links is not None:

@@ -253,7 +253,7 @@ def test_only_so_much_may_wait_for_the_rate_of_a_sites_user(make_site):
         peer.hello("slow", "secret")
         channels = [peer.offer("in", link=link) for link in ("first", "link")]
         batch = codec.compress_alone(codec.encode(frames.Batch(0, [1], [replace(SMALL, body=bytes(4 << 20))])))
-        pieces = [(channel, *batch) for channel in channels for _ in range(25)]  # neither alone is too much
+        pieces = [(channel, *batch) for channel in channels for _ in range(8)]  # neither alone is too much
         is_told(peer, "too much waits for the user's rate", lambda: peer.packet(*pieces))
         peer.offer("in", link="first")
-        assert 0 < peer.position.count < 25
+        assert 0 < peer.position.count < 8

@@ -7,6 +7,7 @@ import pytest
 
 from adapters.site import codec, frames
 from adapters.site.channel import MOST_STREAMS, Channel, Outbox
+from adapters.site.room import SiteRoom
 
 PIECE = 1000
 
@@ -27,11 +28,15 @@ class Backlog:
         return codec.encode(frames.Part(0, 0, self._random.randbytes(self._size or size)))
 
 
+class Room(SiteRoom):
+    most_streams = 1000
+
+
 class Wire:
     """An outbox, and the frames that have come out of it, each with its channel."""
 
     def __init__(self):
-        self.outbox, self.frames = Outbox(lambda: None, lambda _: None), []
+        self.outbox, self.frames = Outbox(lambda: None, lambda _: None, Room(None)), []
         self._assemblers = defaultdict(codec.Assembler)
 
     def channel(self, number, priority=5, supplier=None):

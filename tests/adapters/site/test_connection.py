@@ -7,6 +7,8 @@ import pytest
 from adapters.link.contract import LinkError
 from adapters.site import codec, frames
 from adapters.site.connection import SiteConnection
+from adapters.site.room import SiteRoom
+from tests.broker.rig import Rig
 
 
 class Socket:
@@ -36,8 +38,9 @@ ENDS = {
 @pytest.mark.parametrize("reason", ENDS)
 async def test_only_the_line_cuts_a_connection(reason):
     arrivals, was_cut = ENDS[reason]
-    connection = SiteConnection(Socket(arrivals), is_dialler=True)
-    connection.awaiting.add("an answer")
     heartbeat = 600 if arrivals else 0.01
-    assert reason in await connection.run(None, 1, heartbeat, heartbeat)
+    async with Rig(None) as rig:
+        connection = SiteConnection(Socket(arrivals), SiteRoom(rig.broker), is_dialler=True)
+        connection.awaiting.add("an answer")
+        assert reason in await connection.run(None, 1, heartbeat, heartbeat)
     assert connection.was_cut is was_cut
