@@ -52,8 +52,11 @@ def _message_cost(
 
 
 def _wait_for_links(edge: Site) -> None:
-    while not all(link["state"] == "running" for link in edge.links().values()):
-        time.sleep(1)
+    for _ in range(300):
+        if all(link["state"] == "running" for link in edge.links().values()):
+            return
+        time.sleep(1)  # each look costs the site more than it does to idle
+    raise RuntimeError("the links do not all run")
 
 
 def _mend_a_cut(line: Line, sites: list[Site]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Final
 from weakref import WeakKeyDictionary
 
 _PER_TURN: Final = 32
+_TURNS_OF_AN_ANSWER: Final = 4
 
 
 async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
@@ -62,3 +63,9 @@ async def take_turn() -> None:
         turn = asyncio.Event()
         turnstile.waiting.append(turn.set)
         await turn.wait()
+
+
+async def serve_clients() -> None:
+    """Between two long steps. A client's answer takes a few turns, so after just one it would wait for both steps."""
+    for _ in range(_TURNS_OF_AN_ANSWER):
+        await asyncio.sleep(0)

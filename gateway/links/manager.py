@@ -9,6 +9,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from adapters.link.contract import SourceReport
+from adapters.link.waiting import serve_clients
 from adapters.site import websocket
 from adapters.site.frames import Standing
 from adapters.site.peers import KnownPeers
@@ -98,13 +99,15 @@ class Links:
         self._close_former_downstreams(new.shovels)
 
     async def start_changed(self) -> None:
-        await asyncio.sleep(0)  # the step before has had a whole turn
+        await serve_clients()
         self._release_former_claims(self.plan.shovels)
+        await serve_clients()
         planned = self.plan.by_name
         changed = [name for name in planned if name in self._stopped or name not in self.by_name]
         made = dict(await gathered(((name, list(map(self._link, planned[name]))) for name in changed), WORKED))
         self._stopped = set()
         self._install({name: made.get(name) or self.by_name[name] for name in planned})
+        await serve_clients()
         await self._ends.close_retired()
         unstarted, self._unstarted = self._unstarted, []
         async for links in in_turns(unstarted, WORKED):

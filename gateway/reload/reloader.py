@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Final
 
+from adapters.link.waiting import serve_clients
 from adapters.transport.certificates import BadCertificate
 from broker.api import Broker
 from gateway.auth.authenticator import Authenticator
@@ -138,6 +139,7 @@ class Reloader:
             return [str(error)]
         try:
             await self._links.stop_changed(link_plan)
+            await serve_clients()
             if errors := list(taken_names(self._broker, new)):  # by a client, while the links stopped
                 pending.abandon()
                 self._links.take_on(self._links.plan, self._applied.routes.vhosts)
