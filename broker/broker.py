@@ -90,6 +90,7 @@ class Broker:
         if state.site == site and rename:
             log.warning("--rename-site renamed nothing: the store is new, or has the name %s already", site)
         state.site = site
+        delete_scratch(context.journal)
         broker = cls(context, vhosts, authenticator)
         await restore(context, broker._vhost)
         return broker
@@ -97,7 +98,6 @@ class Broker:
     def start(self) -> None:
         context = self._context
         context.dedup.drop_unopened()
-        delete_scratch(context.journal)
         context.journal.save_state()
         for vhost in self._vhosts.values():
             for queue in vhost.queues.values():

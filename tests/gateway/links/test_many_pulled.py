@@ -12,6 +12,7 @@ from broker.broker import Broker
 from broker.model.identity import Identity
 from broker.model.message import Message
 from broker.model.settings import ExchangeSettings, ExchangeType
+from broker.queues.queue import Queue
 from broker.store.memory import MemoryStore
 from gateway.links.manager import Links
 from gateway.links.status import State
@@ -105,6 +106,17 @@ async def test_a_pulled_buffer_is_bound_as_soon_as_its_exchange_is_made_anew(tmp
         assert (pair.statuses()[0].moved, pair.statuses()[0].error) == (count, None)
         pair.hub.delete_exchange("x")
         await asyncio.sleep(2)
+
+
+@on_virtual_time
+async def test_the_links_of_one_queue_do_not_each_search_it_for_their_reports(tmp_path, monkeypatch):
+    pair = await Pair().start(tmp_path, [pulling("queue: q") + ", paused: true"] * 100)
+    searches = []
+    monkeypatch.setattr(Queue, "oldest_stamp", lambda queue, find=Queue.oldest_stamp: searches.append(1) or find(queue))
+    pair.hub.publish(Message("", b"q", b"waits"))
+    await asyncio.sleep(5)
+    assert 0 < len(searches) < 50
+    assert {(status.backlog, status.oldest_seconds > 4) for status in pair.statuses()} == {(1, True)}
 
 
 @pytest.mark.parametrize("ends", [pulling("queue: q"), "from: {queue: q}, to: {remote: hub, queue: q}"])
