@@ -18,6 +18,7 @@ from broker.routing.vhost import Vhost
 from broker.runtime.backpressure import Holder
 from broker.runtime.context import Context
 from broker.runtime.trace_log import LinkTrace
+from broker.runtime.turnstile import Turnstile
 from broker.session.admin_session import AdminSession
 from broker.session.link_session import LinkSession
 from broker.session.login import Login
@@ -50,6 +51,7 @@ class Broker:
         self.started_at = context.clock.now()
         self.backpressure = context.backpressure
         self.workload = context.workload
+        self.turnstile = Turnstile()
         self.drops = context.drops
         self.store_id = context.journal.state.store_id
         # Resolves when the store can no longer be trusted. Nothing more is confirmed then, and the process must end.

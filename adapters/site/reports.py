@@ -7,9 +7,8 @@ from typing import Final, TypeVar
 from msgspec.structs import replace
 
 from adapters.link.contract import SourceReport
-from adapters.link.waiting import take_turn
 from adapters.site.frames import Standing
-from broker.api import TokenBucket
+from broker.api import TokenBucket, Turnstile
 from broker.model.settings import Rate
 
 _BURST: Final = 8
@@ -19,6 +18,7 @@ _Report = TypeVar("_Report", Standing, SourceReport)
 
 
 async def keep_reporting(
+    turnstile: Turnstile,
     look: Callable[[], tuple[_Report, int, object]],
     send: Callable[[_Report], None],
     every: float,
@@ -49,7 +49,7 @@ async def keep_reporting(
         if rest is not None and is_empty and figures == last_figures:
             await rest(report)
         await asyncio.sleep(every)
-        await take_turn()
+        await turnstile.wait()
 
 
 def _is_behind(report: _Report, on_their_way: int, heartbeat: float, linger_ms: int, was_behind: bool) -> bool:

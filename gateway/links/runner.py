@@ -24,7 +24,7 @@ from adapters.link.contract import (
 from adapters.link.control import Control, ControlReceiver, Greeting
 from adapters.link.error_log import ErrorLog
 from adapters.link.rate_meter import RateMeter
-from adapters.link.waiting import in_turn, is_set_within, take_turn
+from adapters.link.waiting import is_set_within
 from broker.api import Broker, TokenBucket
 from gateway.links.rewrite import demote_senders, steps_of
 from gateway.links.state import LinkState
@@ -227,7 +227,7 @@ class Link:
         return SourceReport(last.backlog, last.oldest_ms + now - self._reported_at if last.backlog else 0, last.dropped)
 
     async def _keep_trying(self, serve: Callable[[], Awaitable[_Outcome]]) -> None:
-        await take_turn()
+        await self._broker.turnstile.wait()
         retry = self.shovel.retry
         backoff = wait_random_exponential(multiplier=retry.first, min=retry.first, max=retry.max)
 
@@ -242,7 +242,7 @@ class Link:
                 self._next_try = 0
             else:
                 await asyncio.sleep(seconds)
-            await take_turn()
+            await self._broker.turnstile.wait()
 
         while True:
             # Tenacity's backoff never resets, hence a new one after each healthy run.
@@ -358,7 +358,7 @@ class Link:
 
     def _look_in_turn(self) -> None:
         timer = self._timer
-        in_turn(lambda: self._look() if self._timer is timer else None)
+        self._broker.turnstile.run(lambda: self._look() if self._timer is timer else None)
 
     def _look(self) -> None:
         if (attempt := self._sending) is None:

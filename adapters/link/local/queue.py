@@ -19,7 +19,7 @@ from adapters.link.contract import (
 )
 from adapters.link.control import Control
 from adapters.link.specs import DestinationSpec, SourceSpec
-from adapters.link.waiting import is_set_within, take_turn
+from adapters.link.waiting import is_set_within
 from broker.api import (
     READING_IDS,
     ROUTED,
@@ -242,7 +242,7 @@ class LocalSource(ClaimingSource):
         inherited = list(self._claimant.subscription.held)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
-        await take_turn()
+        await self._broker.turnstile.wait()
         place = EndLocation(self._broker.site, self._session.vhost_name, self._spec.exchange)
         return SourceInfo(place, self._broker.store_id, inherited)
 

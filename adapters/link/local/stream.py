@@ -16,7 +16,7 @@ from adapters.link.contract import (
 )
 from adapters.link.local.queue import BYTES_IN_FLIGHT, ClaimingSource, LocalDestination
 from adapters.link.specs import SourceSpec
-from adapters.link.waiting import is_set_within, take_turn
+from adapters.link.waiting import is_set_within
 from broker.api import IN_ITS_STREAM, Broker, InFlightShare, LinkCursor, LinkSession, PublishResult, Stream
 from broker.model.errors import Reason, Refused
 from broker.model.history import History
@@ -66,7 +66,7 @@ class LocalStreamSource(ClaimingSource):
         unsettled = self._serials(self._inherited)
         # Until its commit, an earlier settlement could still be undone, and so its receipt must stay.
         await self._broker.stored()
-        await take_turn()
+        await self._broker.turnstile.wait()
         if self._is_open:
             self._task = asyncio.create_task(self._serve())
         place = stream_place(self._broker.site, self._session.vhost_name, self._name)

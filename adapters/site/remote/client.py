@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from adapters.link.contract import LineDown, LinkError
 from adapters.link.specs import DestinationSpec, Remote, RemoteUrl, SourceSpec
-from adapters.link.waiting import take_turn
 from adapters.site import frames
 from adapters.site.connection import BinarySocket, Farewell, SiteConnection
 from adapters.site.peers import KnownPeers
@@ -52,7 +51,7 @@ class SiteConnector:
         if self._dialling is None or self._dialling.done():
             self._dialling = asyncio.create_task(self._try_each_url())
         result = await asyncio.shield(self._dialling)
-        await take_turn()
+        await self.broker.turnstile.wait()
         if isinstance(result, LinkError):
             raise LineDown(str(result), self._back)
         return result

@@ -19,7 +19,6 @@ from adapters.link.contract import (
 from adapters.link.control import Control, Greeting
 from adapters.link.local.stream import stream_place
 from adapters.link.specs import DestinationSpec, Remote, SourceSpec
-from adapters.link.waiting import take_turn
 from adapters.site import codec, frames
 from adapters.site.channel import Channel
 from adapters.site.connection import MAX_LINKS
@@ -141,7 +140,7 @@ class SiteSource(_SiteEnd):
         allowed = peer.former_credits.pop(spec.lasting_name, 0)
         self._has_allowed = allowed > 0
         await peer.broker.stored()
-        await take_turn()
+        await peer.broker.turnstile.wait()
         request = frames.Request(
             spec.lasting_name,
             spec.queue,

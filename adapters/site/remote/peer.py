@@ -8,7 +8,6 @@ from typing import Final, Protocol
 
 from adapters.link.contract import LineDown, LinkError
 from adapters.link.specs import Remote
-from adapters.link.waiting import take_turn
 from adapters.site import frames
 from adapters.site.channel import Channel
 from adapters.site.codec import FrameError
@@ -95,7 +94,7 @@ class OutboundPeer(LinkedSite):
             while self._ends:
                 error = LineDown(f"site {self.card.site}: {reason}", self.replaced, connection.was_cut)
                 self._ends.popitem()[1].ended(error)
-                await take_turn()
+                await self.broker.turnstile.wait()
             await connection.close()
 
     def _take_welcome(self, frame: frames.Greeting) -> None:
@@ -113,7 +112,9 @@ class OutboundPeer(LinkedSite):
             return standing, sum([end.keeping_up_with() for end in self._ends.values()]), standing.parked > 0
 
         linger_ms = int(SiteOptions.of(remote).linger * 1000)
-        await keep_reporting(look, self.connection.send, _REPORT_SECONDS, remote.heartbeat, linger_ms)
+        await keep_reporting(
+            self.broker.turnstile, look, self.connection.send, _REPORT_SECONDS, remote.heartbeat, linger_ms
+        )
 
     async def _handle(self, channel: Channel, frame: frames.Frame) -> None:
         if isinstance(frame, frames.Batch) and frame.has_parts:

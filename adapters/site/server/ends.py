@@ -378,7 +378,7 @@ class ServedSource(_ServedEnd):
             self._channel.send(frames.Status(report))
 
         heartbeat, linger_ms = self._peer.connection.heartbeat_seconds, self._request.sending.linger_ms
-        await keep_reporting(look, send, _REPORT_SECONDS, heartbeat, linger_ms, self._rest)
+        await keep_reporting(self._broker.turnstile, look, send, _REPORT_SECONDS, heartbeat, linger_ms, self._rest)
 
     async def _rest(self, report: SourceReport) -> None:
         if not (report.trouble or report.notice):
