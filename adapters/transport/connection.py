@@ -329,7 +329,7 @@ class Connection:
         if not self._postponed or flow.blocked or self._connections.is_closing:
             return
         reason = first_obstacle(obstacle() for obstacle in self._obstacles)
-        if reason == READING_IDS and not self._holds:
+        if reason == READING_IDS:
             self.hold(self._wait_for_ids())
         elif not reason:
             self._guarded(self._publish_postponed)
