@@ -80,6 +80,8 @@ class LinkedSite:
             async with self.connection.waiting_for_store():
                 await room.catch_up(body.size)
                 await body.load()
+            if channel not in self.bodies:  # its link has ended meanwhile
+                body.unload()
 
     def _handle_shared(self, frame: frames.Frame) -> bool:
         """False for a frame that is not about the connection, or that only one side may send."""

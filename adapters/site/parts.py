@@ -92,13 +92,16 @@ class PartialBody:
             if scratch is self.scratch:
                 self._data = data
 
+    def unload(self) -> None:
+        if self.scratch is not None:
+            self._data = BytesIO()
+
     def whole(self) -> bytes:
         """Raises FrameError, or NoRoom if the store has lost some."""
         if not self.length or self.length != self.size:
             raise FrameError("a large message lacks some of its parts")
         body = self._data.getvalue()
-        if self.scratch is not None:
-            self._data = BytesIO()
+        self.unload()
         if len(body) != self.size:
             self.clear()
             raise NoRoom("the store is damaged where it had the parts of a large message, which must cross anew")
@@ -164,6 +167,7 @@ class KeptParts:
             body.clear()
             return
         self.take(link).clear()
+        body.unload()
         kept[link] = body
         while len(kept) > 1 and sum([each.length for each in kept.values()]) > _KEPT_ON_DISK * self._budget():
             kept.pop(next(iter(kept))).clear()
