@@ -1,7 +1,6 @@
 """Group commit: all that changed since the last commit is one transaction, and its end releases the confirms."""
 
 import asyncio
-import heapq
 import logging
 import secrets
 from collections import deque
@@ -23,7 +22,8 @@ T = TypeVar("T")
 Callback = Callable[[], None]
 
 _FULL_RETRY_SECONDS: Final = 0.25
-_WRITERS_PER_TURN: Final = 1000
+_WRITERS_PER_TURN: Final = 500
+_ROWS_PER_TURN: Final = 20_000
 _MOST_BLOCKED_SECONDS: Final = 0.5
 _RIDE_SECONDS: Final = 0.05
 _WORTH_FOLDING_BYTES: Final = 2 << 20
@@ -51,6 +51,7 @@ class Journal:
         self._writing: dict[int, bytes | None] = {}  # the changes of the commit under way
         self._writers: deque[Callback] = deque()
         self._last_writers: deque[Callback] = deque()
+        self._holds = 0
         self._waiting: list[Callback] = []
         self._committing: list[Callback] | None = None  # who waits for the commit under way
         self._task: asyncio.Task[None] | None = None
@@ -82,11 +83,13 @@ class Journal:
     def scan(self, kind: int) -> Iterator[tuple[int, bytes | None]]:
         """Every row of one kind by number, None where it is damaged. It blocks, so it is for start-up."""
         last, in_tail = kind + rows.LAST_NUMBER, self.tail.rows.copy()
-        found = self.store.scan(kind, last)
-        if in_tail:
-            newer = sorted([(row, data) for row, data in in_tail.items() if kind <= row <= last and data is not None])
-            found = heapq.merge((each for each in found if each[0] not in in_tail), newer)
-        for row, data in found:
+        newer = sorted([(row, new) for row, new in in_tail.items() if kind <= row <= last and new is not None])[::-1]
+        for row, data in self.store.scan(kind, last):
+            while newer and newer[-1][0] < row:
+                yield newer[-1][0] - kind, rows.unseal(*newer.pop())
+            if row not in in_tail:
+                yield row - kind, rows.unseal(row, data)
+        for row, data in reversed(newer):
             yield row - kind, rows.unseal(row, data)
 
     async def read(self, kind: int, numbers: list[int]) -> dict[int, bytes]:
@@ -145,6 +148,14 @@ class Journal:
         self._writers.append(writer)
         if self._ride_timer is None:
             self._ride_timer = self._loop.call_later(_RIDE_SECONDS, self._end_ride)
+
+    def hold(self) -> None:
+        """Gather no commit until `release`, for a change that takes several turns of the loop. It may not wait."""
+        self._holds += 1
+        self._schedule()
+
+    def release(self) -> None:
+        self._holds -= 1
 
     def save_state(self) -> None:
         self._state_changed = True
@@ -212,7 +223,7 @@ class Journal:
         self.fail(StoreError("the store is closed"))
 
     def _has_changes(self) -> bool:
-        return bool(self._changes or self._writers or self._last_writers or self._state_changed)
+        return bool(self._changes or self._writers or self._last_writers or self._state_changed or self._holds)
 
     def _end_ride(self) -> None:
         self._ride_timer = None
@@ -236,12 +247,23 @@ class Journal:
         finally:
             self._task = None
 
-    async def _commit_one(self) -> None:
-        # What changes between these turns is written again. Only the last one must leave nothing out.
-        for _ in range(2 * (len(self._writers) // _WRITERS_PER_TURN)):  # a queue's writer adds its page's
-            for _ in range(min(len(self._writers), _WRITERS_PER_TURN)):
-                self._writers.popleft()()
+    async def _work_ahead(self) -> None:
+        """What changes between these turns is written again. Only the last one must leave nothing out."""
+        turns = 3 * (len(self._writers) // _WRITERS_PER_TURN)  # a queue's writer adds its page's
+        while (self._holds or (turns and self._writers)) and not self.failure.done():
+            if self._holds:
+                turns = 3 * (len(self._writers) // _WRITERS_PER_TURN)
+            else:
+                turns -= 1
+                for _ in range(min(len(self._writers), _WRITERS_PER_TURN)):
+                    self._writers.popleft()()
             await asyncio.sleep(0)
+
+    async def _commit_one(self) -> None:
+        if self._holds or len(self._writers) >= _WRITERS_PER_TURN:
+            await self._work_ahead()
+            if self.failure.done():
+                return
         while self._writers or self._last_writers:
             (self._writers or self._last_writers).popleft()()
         state, cost, serial = self.state, self.pending_bytes, self.state.last_serial
@@ -264,6 +286,10 @@ class Journal:
         if self._bytes_since_look >= self.bytes_per_look:
             self._bytes_since_look = 0
             self.on_room_changed()
+        while len(changes) > _ROWS_PER_TURN:  # even freeing so many would hold the loop
+            await asyncio.sleep(0)
+            for _ in range(_ROWS_PER_TURN):
+                changes.popitem()
 
     async def _write(self, changes: Changes, callbacks: list[Callback]) -> bool:
         # A copy that is being taken should not have to follow a tail.

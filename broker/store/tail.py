@@ -18,6 +18,7 @@ Patch = tuple[int, bytes, int, bytes | None]
 
 PAGE_BYTES: Final = 4096  # a disk writes no less
 _MOST_COMMITS: Final = 1024
+_MOST_ROWS: Final = 8192  # of one commit; looking at more would hold the loop
 _START_BYTES: Final = 128  # a row's checksum and lengths are in here
 _ROW_COST: Final = 128
 # Where most of a tail lives on, it has only been written twice. Large commits then go past it for a while.
@@ -57,7 +58,7 @@ class Tail:
 
     def append(self, number: int, changes: Changes, room: int) -> Changes | None:
         """What to give the store for the commit of this number, or None if it should fold the tail."""
-        if len(self._stored) >= _MOST_COMMITS:
+        if len(self._stored) >= _MOST_COMMITS or len(changes) > _MOST_ROWS:
             return None
         patches: list[Patch] = []
         size = 0
