@@ -31,8 +31,8 @@ _LOW_ON_MEMORY: Final = "low on memory"
 class Holder(Protocol):
     """A queue or a stream."""
 
-    place: str
-
+    @property
+    def place(self) -> str: ...
     def stored_bytes(self) -> int: ...
     def is_bounded(self) -> bool: ...
 
