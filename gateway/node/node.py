@@ -1,6 +1,7 @@
 """One node of a site: gets the store, starts its parts in order, and stops them in reverse."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -84,6 +85,8 @@ class Node:
         store = await acquire(pending, options, stop)
         if store is None:
             return
+        parts.callback(gc.enable)
+        gc.disable()  # a start makes very many objects, which last; `tune_process` ends this
         try:
             if self._catch_up():
                 pending.abandon()
@@ -98,7 +101,7 @@ class Node:
         if isinstance(routes.store, Path):
             mark_owner(routes.store, options.file)
         applied, reloader = await self._start(broker, store, authenticator, pending, parts)
-        parts.callback(tune_process())
+        parts.callback(tune_process(broker))
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
         self._reloader = reloader

@@ -57,14 +57,14 @@ def _counted_brokers():
 
 def _counted_connections():
     """Only the site's own watch collects garbage, and it looks often."""
-    from gateway.node import tuning
+    from gateway.node import garbage
 
     def count(*_):
         print(
             "connections in memory:", sum(type(each).__name__ == "Connection" for each in gc.get_objects()), flush=True
         )
 
-    tuning._LOOK_SECONDS, tuning._COLLECTION_THRESHOLDS = 0.1, (0,)
+    garbage._LOOK_SECONDS, garbage._THRESHOLDS = 0.1, (0,)
     signal.signal(signal.SIGUSR1, count)
 
 
