@@ -21,6 +21,7 @@ from broker.routing.publish import ROUTED, PublishResult
 from broker.routing.retained_comparison import Offer
 from broker.routing.retained_copies import RetainedCopy
 from broker.routing.retained_search import RetainedSearch
+from broker.runtime.alarms import Alarms
 from broker.runtime.in_flight import InFlightShare
 from broker.runtime.token_bucket import TokenBucket
 from broker.session.admin_session import AdminSession

@@ -100,7 +100,7 @@ class Broker:
         for vhost in self._vhosts.values():
             for queue in vhost.queues.values():
                 if queue.backlog.count:
-                    queue.wake()
+                    queue.set_alarm()
         self.backpressure.check()
         context.spawn(self._keep_time())
         context.spawn(keep_store_small(context.pages))
@@ -108,6 +108,8 @@ class Broker:
     async def close(self) -> None:
         for session in list(self.sessions):
             session.close()
+        for vhost in self._vhosts.values():
+            vhost.close()
         self.drops.report()
         await self._context.close()
 

@@ -178,8 +178,10 @@ class IdleQueues:
             now = self._broker.clock.now()
             for queue in queues:
                 if queue.backlog.count and _expects_a_consumer(queue):
-                    last = before.get(queue.number, (0, 0))
-                    _, since = still[queue.number] = last if last[0] == queue.delivered else (queue.delivered, now)
+                    since = 0
+                    if queue.delivered:
+                        last = before.get(queue.number, (0, 0))
+                        _, since = still[queue.number] = last if last[0] == queue.delivered else (queue.delivered, now)
                     if (idle_ms := now - max(since, queue.backlog.oldest_stamp() or now)) > least_ms:
                         found.append((vhost.name, queue.name, idle_ms))
         self._still = still

@@ -83,7 +83,7 @@ class ExchangeView(Struct, frozen=True):
     is_in_use: bool  # it has a binding, from it or to it, or a federation collects from it
 
 
-class BindingView(Struct, frozen=True):
+class BindingView(Struct, frozen=True, gc=False):
     """A binding, and whether the route file declares it."""
 
     vhost: str
@@ -278,6 +278,10 @@ async def dedup_windows(broker: Broker) -> list[tuple[str, str, str, DedupWindow
 
 def exchanges(broker: Broker, vhost: str | None = None) -> Iterator[ExchangeView]:
     return (_exchange_view(each, found) for each in _chosen(broker, vhost) for found in each.exchanges.values())
+
+
+def exchange_names(broker: Broker, vhost: str) -> list[str]:
+    return [name for each in _chosen(broker, vhost) for name in each.exchanges]
 
 
 def exchange(broker: Broker, vhost: str, name: str) -> ExchangeView | None:

@@ -8,6 +8,7 @@ input to all that exists. A redeclaration is compared with what was given, and a
 
 from typing import Final, TypeVar
 
+from msgspec import msgpack
 from msgspec.structs import fields, replace
 
 from broker.model.errors import Inequivalent
@@ -24,6 +25,8 @@ _NEVER_COMPARED: Final = ("dedup", "ack_timeout_ms", "asked_for_quorum", "declar
 _FREE_WHEN_FROM_FILE: Final = ("durable", "kind", "keep_all")
 # Where no declaration is recorded, nothing tells what was asked of these.
 _FREE_WHEN_UNRECORDED: Final = ("at_least_once", "keep_all")
+_MOST_SHARED: Final = 256
+_LARGEST_SHARED: Final = 1024
 
 
 def effective(given: S, use: Use = Use.NONE, limits: Limits | None = None) -> S:
@@ -61,6 +64,29 @@ def effective(given: S, use: Use = Use.NONE, limits: Limits | None = None) -> S:
     if bound is not None and (settings.max_bytes is None or bound < settings.max_bytes):
         settings = replace(settings, max_bytes=bound)
     return settings
+
+
+class SharedSettings:
+    """A site's many queues are mostly declared alike. They then share their two sets."""
+
+    def __init__(self) -> None:
+        self._recent: dict[tuple[bytes, Use, int | None], tuple[QueueSettings, QueueSettings]] = {}
+
+    def of(self, given: QueueSettings, use: Use, limits: Limits) -> tuple[QueueSettings, QueueSettings]:
+        """What equals `given`, and what is in effect."""
+        try:  # by their bytes too, as an argument of 1 is not one of True
+            key = msgpack.encode(given), use, limits.buffer
+        except (OverflowError, TypeError, ValueError):
+            return given, effective(given, use, limits)
+        known = self._recent.get(key)
+        if known is not None and known[0] == given:
+            return known
+        if len(self._recent) >= _MOST_SHARED:
+            self._recent.clear()
+        known = given, effective(given, use, limits)
+        if len(key[0]) <= _LARGEST_SHARED:
+            self._recent[key] = known
+        return known
 
 
 def check_equivalent(what: str, received: Settings, given: Settings, is_from_file: bool, use: Use = Use.NONE) -> None:

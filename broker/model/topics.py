@@ -1,6 +1,7 @@
 """Topic patterns, where `*` is one word and `#` is any number of words."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from broker.model.topic_syntax import LITERAL, ONE, REST
@@ -80,51 +81,115 @@ def common_part(left: Sequence[bytes], right: Sequence[bytes]) -> list[bytes] | 
     return [*shared, *left] if covers(right, left) else None
 
 
-class _Node(Generic[T]):
-    __slots__ = ("children", "is_rest", "items")
+@lru_cache(maxsize=64)
+def _shared(step: bytes) -> bytes:
+    """An equal one, since the patterns of many devices differ in only one word."""
+    return step
 
-    def __init__(self, is_rest: bool) -> None:
-        self.children: dict[bytes, _Node[T]] = {}
-        self.items: dict[T, None] = {}
-        self.is_rest = is_rest
+
+class _Node(Generic[T]):
+    """Most nodes have one child or one item, so the first of each is kept without a table."""
+
+    __slots__ = ("_child", "_children", "_item", "_items", "step")
+
+    def __init__(self, step: bytes) -> None:
+        self.step = step  # that leads here
+        self._child: _Node[T] | None = None
+        self._children: dict[bytes, _Node[T]] | None = None
+        self._item: T | None = None
+        self._items: dict[T, None] | None = None
+
+    def child(self, step: bytes) -> "_Node[T] | None":
+        if self._children is not None:
+            return self._children.get(step)
+        return self._child if self._child is not None and self._child.step == step else None
+
+    def child_count(self) -> int:
+        return int(self._child is not None) if self._children is None else len(self._children)
+
+    def add_child(self, child: "_Node[T]") -> None:
+        if self._children is not None:
+            self._children[child.step] = child
+        elif self._child is None:
+            self._child = child
+        else:
+            self._children, self._child = {self._child.step: self._child, child.step: child}, None
+
+    def remove_child(self, child: "_Node[T]") -> None:
+        if self._children is not None:
+            del self._children[child.step]
+        self._child, self._children = None, self._children or None
+
+    def add_item(self, item: T) -> None:
+        if self._items is not None:
+            self._items[item] = None
+        elif self._item is None or self._item == item:
+            self._item = item
+        else:
+            self._items, self._item = {self._item: None, item: None}, None
+
+    def remove_item(self, item: T) -> None:
+        if self._items is not None:
+            del self._items[item]
+        elif self._item != item:
+            raise KeyError(item)
+        self._item, self._items = None, self._items or None
+
+    def collect(self, items: list[T]) -> None:
+        if self._items is not None:
+            items.extend(self._items)
+        elif self._item is not None:
+            items.append(self._item)
+
+    def is_bare(self) -> bool:
+        return self._item is None and self._items is None and not self.child_count()
 
 
 class TopicTrie(Generic[T]):
-    """Matching follows all patterns in step, so it visits a node once for each word, however many `#` lead there."""
+    """Matching follows all patterns in step, so it visits a node once for each word, however many `#` lead there.
+
+    No item may be None.
+    """
 
     def __init__(self) -> None:
-        self._root: _Node[T] = _Node(False)
+        self._root: _Node[T] = _Node(b"")
 
     def add(self, pattern: bytes, item: T) -> None:
         node = self._root
         for step in steps_of(pattern):
-            child = node.children.get(step)
+            child = node.child(step)
             if child is None:
-                child = node.children[step] = _Node(step == REST)
+                child = _Node(_shared(step))
+                node.add_child(child)
             node = child
-        node.items[item] = None
+        node.add_item(item)
 
     def remove(self, pattern: bytes, item: T) -> None:
-        steps, nodes = steps_of(pattern), [self._root]
-        for step in steps:
-            nodes.append(nodes[-1].children[step])
-        del nodes[-1].items[item]
-        while steps and not nodes[-1].items and not nodes[-1].children:
-            nodes.pop()
-            del nodes[-1].children[steps.pop()]
+        nodes = [self._root]
+        for step in steps_of(pattern):
+            child = nodes[-1].child(step)
+            if child is None:
+                raise KeyError(pattern)
+            nodes.append(child)
+        nodes[-1].remove_item(item)
+        while len(nodes) > 1 and nodes[-1].is_bare():
+            bare = nodes.pop()
+            nodes[-1].remove_child(bare)
 
     def is_empty(self) -> bool:
-        return not self._root.children and not self._root.items
+        return self._root.is_bare()
 
     def match(self, key: bytes) -> list[T]:
-        if self.is_empty():
-            return []
-        return [item for node in self._reached(words_of(key)) for item in node.items]
+        items: list[T] = []
+        if not self.is_empty():
+            for node in self._reached(words_of(key)):
+                node.collect(items)
+        return items
 
     def ignores_last_word(self, key: bytes) -> bool:
         """True only if the key would match the same with any other word at its end."""
         for node in self._reached(words_of(key)[:-1]):
-            if len(node.children) > (ONE in node.children) + (REST in node.children):
+            if node.child_count() > (node.child(ONE) is not None) + (node.child(REST) is not None):
                 return False
         return True
 
@@ -134,13 +199,12 @@ class TopicTrie(Generic[T]):
             step = LITERAL + word if word in (ONE, REST) else word
             reached: list[_Node[T]] = []
             for node in states:
-                if node.is_rest:
+                if node.step == REST:
                     reached.append(node)
-                children = node.children
-                if step in children:
-                    reached.append(children[step])
-                if ONE in children:
-                    reached.append(children[ONE])
+                if (child := node.child(step)) is not None:
+                    reached.append(child)
+                if (child := node.child(ONE)) is not None:
+                    reached.append(child)
             if not reached:
                 return reached
             states = _with_empty_rests(reached)
@@ -149,10 +213,10 @@ class TopicTrie(Generic[T]):
 
 def _with_empty_rests(nodes: list[_Node[T]]) -> list[_Node[T]]:
     """Each once."""
-    if len(nodes) == 1 and REST not in nodes[0].children:
+    if len(nodes) == 1 and nodes[0].child(REST) is None:
         return nodes
     states = dict.fromkeys(nodes)
     for node in nodes:
-        if REST in node.children:
-            states[node.children[REST]] = None
+        if (rest := node.child(REST)) is not None:
+            states[rest] = None
     return list(states)

@@ -1,17 +1,21 @@
 """Messages that were sent to a peer which may or may not have them. Until it answers, they are nobody else's."""
 
 from array import array
-from functools import partial
+from functools import lru_cache, partial
 from typing import Final
 
-from broker.model.errors import Reason, Refused
-from broker.model.names import link_of
 from broker.queues.paging import is_stored, store_transient
 from broker.queues.subscription import Subscription
 from broker.runtime.context import Context
-from broker.store.pages import MAX_CLAIMANTS, MAX_COUNT, SETTLED, Entry, Page
+from broker.store.pages import MAX_COUNT, Entry, Page, has_claims
 
 _SLOT_BITS: Final = 16
+
+
+@lru_cache(maxsize=64)
+def shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """An equal one, since the queues of all MQTT sessions have the same claimant."""
+    return names
 
 
 class _Left:
@@ -31,25 +35,19 @@ class _Left:
 
 
 class InDoubtDeliveries:
-    """What one queue has handed to claimants, such as links, and they have not settled."""
+    """What one queue has handed to claimants, such as links, and they have not settled.
+
+    A claimant's number is its position among the queue's `claimants`, counted from 1.
+    """
 
     def __init__(self, context: Context, queue_id: int) -> None:
-        self.names: list[str] = []  # an entry's `claimant` is a position here, counted from 1
         self.waiting: dict[int, _Left] = {}  # for each claimant that is away
         self.holders: dict[int, Subscription] = {}  # for each that is here
         self._context = context
         self._queue_id = queue_id
 
-    def number_of(self, name: str) -> int:
-        if name not in self.names:
-            if len(self.names) >= MAX_CLAIMANTS:
-                raise Refused(Reason.PRECONDITION, f"a queue can serve at most {MAX_CLAIMANTS} links")
-            self.names.append(name)
-        return self.names.index(name) + 1
-
-    def has_link(self) -> bool:
-        """Whether a link is reading the queue now."""
-        return any(link_of(self.names[number - 1]) for number in self.holders)
+    def is_empty(self) -> bool:
+        return not self.waiting and not self.holders
 
     def seat(self, number: int, subscription: Subscription) -> None:
         """It inherits what the claimant held before, and is delivered that first."""
@@ -86,7 +84,7 @@ class InDoubtDeliveries:
     async def restore(self, page: Page) -> tuple[int, int]:
         """Find the page's claimed entries, which are then no longer cold. Returns their number and their size."""
         marks = page.marks
-        if marks is None or not any(MAX_COUNT < mark < SETTLED for mark in marks):
+        if marks is None or not has_claims(marks):
             return 0, 0
         page.packed = (await self._context.pages.read_entries([page])).get(page.number, b"")
         claimed = [(slot, fields) for slot, fields in page.cold_slots() if marks[slot] > MAX_COUNT]

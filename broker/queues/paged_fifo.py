@@ -10,14 +10,15 @@ from collections import deque
 from collections.abc import Callable
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import Final
+from typing import Final, Protocol
 
 from broker.queues.paging import discard, one_read, page_in, page_out, read_messages
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.blocks import BLOCKS_PER_READ, INDEX_BITS
-from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Entry, Packed, Page
+from broker.store.pages import MAX_ENTRIES, MIN_ENTRIES, MIN_ENTRIES_WHEN_DEEP, SETTLED, Entry, Packed, Page, Run
 
+DORMANT_PAGES: Final = 16  # with more, waking would cost too much
 _PAGES_PER_LOAD: Final = 64
 _ENTRY_COST: Final = 600
 
@@ -28,10 +29,18 @@ _serial_of: Final = attrgetter("serial")
 DamageReport = Callable[[int, int, int], None]
 
 
+class FifoOwner(Protocol):
+    """The backlog, as its FIFOs see it."""
+
+    def allowance(self) -> int: ...
+    def is_crowded_out(self) -> bool: ...
+    def gone_cold(self) -> None: ...
+
+
 class PagedFifo:
     """The waiting messages of one priority, in order, with the middle on disk."""
 
-    def __init__(self, context: Context, queue_id: int, priority: int, allowance: Callable[[], int]) -> None:
+    def __init__(self, context: Context, queue_id: int, priority: int, owner: FifoOwner) -> None:
         self.priority = priority
         self.returned: list[tuple[int, Entry]] = []
         self.head: deque[Entry] = deque()
@@ -41,7 +50,7 @@ class PagedFifo:
         self._tail_cost = 0
         self._context = context
         self._queue_id = queue_id
-        self._allowance = allowance
+        self._owner = owner
         self._unwritten: list[Entry] = []
         self._open_page: Page | None = None
         self._purges = 0
@@ -69,6 +78,51 @@ class PagedFifo:
             journal.defer(self._write)
         self._unwritten.append(entry)
         journal.pending_bytes += entry.cost
+
+    def add_cold(self, run: Run) -> None:
+        """Entries that go straight to disk. No load may be under way."""
+        if self._unwritten:
+            self._write()
+        if self.tail:
+            for page in {entry.page: None for entry in self.tail}:
+                assert page is not None
+                page.flush()
+            self._evict(len(self.tail))
+        page = self._page_with_room()
+        if not page.cold:
+            self.cold.append(page)
+        page.extend_cold(run)
+        self._close_if_long(page)
+        self._unload_if_cold(page)
+
+    def shed_if_short(self) -> None:
+        if len(self.head) <= MAX_ENTRIES and not self.returned:
+            self._shed()
+
+    def can_be_dormant(self) -> bool:
+        """Whether all that waits is in a few pages, which hold nothing else."""
+        if self.head or self.tail or self.returned or len(self.cold) > DORMANT_PAGES:
+            return False
+        if any(not entry.settled for entry in self._unwritten):  # they were delivered before their commit
+            return False
+        return all(page.cold == page.summary.live and page.is_in_order for page in self.cold)
+
+    def make_dormant(self) -> tuple[list[int], bytes]:
+        """The end of this FIFO. Returns the numbers of its pages, and the entries of the last if that is open."""
+        self._context.backpressure.sheddable.pop(self, None)
+        is_open = bool(self.cold) and self.cold[-1] is self._open_page
+        numbers, packed = [page.number for page in self.cold], self.cold[-1].packed if is_open else b""
+        while self.cold:
+            self._context.pages.make_dormant(self.cold.pop())
+        self._unwritten = []
+        return numbers, packed
+
+    def wake(self, numbers: tuple[int, ...], packed: bytes) -> None:
+        """With what `make_dormant` returned."""
+        self.cold.extend([self._context.pages.wake(number) for number in numbers])
+        if packed:
+            self._open_page = self.cold[-1]
+            self._open_page.packed = packed
 
     def put_back(self, entry: Entry) -> None:
         heapq.heappush(self.returned, (entry.serial, entry))
@@ -263,7 +317,7 @@ class PagedFifo:
         return pages
 
     def _promote(self) -> None:
-        allowance = max(self._allowance(), 1)
+        allowance = max(self._owner.allowance(), 1)
         while self.tail and self.head_cost < allowance:
             entry = self.tail.popleft()
             self._tail_cost -= entry.cost
@@ -276,22 +330,31 @@ class PagedFifo:
         if not entries:
             return
         self._context.backpressure.sheddable[self] = self._shed
-        start, least = 0, min(MIN_ENTRIES + len(self.cold), MIN_ENTRIES_WHEN_DEEP)
+        start = 0
         while start < len(entries):
-            page = self._open_page
-            if page is None or page.summary.live <= 0:
-                page = self._context.pages.create(self._queue_id, self.priority)
+            page = self._page_with_room()
             end = start + MAX_ENTRIES - page.summary.count
             page.extend(entries[start:end])
-            self._open_page = page if page.summary.count < least else None
+            self._close_if_long(page)
             start = end
-        if self.tail:
+        if self.tail or self._owner.is_crowded_out():
             self._context.journal.after_commit(self._trim_tail)
+
+    def _page_with_room(self) -> Page:
+        page = self._open_page
+        if page is None or page.summary.live <= 0:
+            return self._context.pages.create(self._queue_id, self.priority)
+        return page
+
+    def _close_if_long(self, page: Page) -> None:
+        is_short = page.summary.count < min(MIN_ENTRIES + len(self.cold), MIN_ENTRIES_WHEN_DEEP)
+        self._open_page = page if is_short else None
 
     def _trim_tail(self) -> None:
         """A short tail stays, for a consumer to catch up with."""
-        if self._tail_cost > self._allowance():
+        if self._tail_cost > self._owner.allowance():
             self._evict_tail()
+        self._owner.gone_cold()
 
     def _shed(self) -> bool:
         """Let go of all that can be read back. False if more can follow soon."""
@@ -321,7 +384,9 @@ class PagedFifo:
         return is_done
 
     def _evict_tail(self) -> None:
-        count = bisect_right(self.tail, self._context.journal.committed_serial, key=_serial_of)
+        self._evict(bisect_right(self.tail, self._context.journal.committed_serial, key=_serial_of))
+
+    def _evict(self, count: int) -> None:
         pop = self.tail.popleft
         for page, group in groupby([pop() for _ in range(count)], _page_of):
             run = list(group)
@@ -335,9 +400,12 @@ class PagedFifo:
         cost = sum([entry.cost for entry in entries])
         self._context.backpressure.resident -= self._context.backpressure.bodies.release(entries)
         page.cold += len(entries)
+        self._unload_if_cold(page)
+        return cost
+
+    def _unload_if_cold(self, page: Page) -> None:
         if page.cold == page.summary.live and page is not self._open_page and page not in self._loading:
             page.packed = b""
-        return cost
 
 
 def is_live(page: Page, slot: int) -> bool:

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, Protocol
 
-from broker.model.clock import Timer
 from broker.model.dead_letter import DELIVERY_LIMIT, EXPIRED, REJECTED, TOO_LONG
-from broker.model.effective import effective
 from broker.model.errors import Reason, Refused
 from broker.model.message import Message
 from broker.model.names import link_of
 from broker.model.settings import NO_DELIVERY_LIMIT, QUORUM, Overflow, QueueSettings, Use
 from broker.queues.backlog import PEEK_BYTES, Backlog, Browser
-from broker.queues.in_doubt import InDoubtDeliveries
+from broker.queues.fan_out import FanOut, FanOuts
+from broker.queues.in_doubt import InDoubtDeliveries, shared
 from broker.queues.overdraft import Overdraft, within_headroom
 from broker.queues.paged_fifo import PagedFifo
 from broker.queues.paging import Dying, deliver_owed, discard, page_out_held
@@ -33,21 +32,26 @@ from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.bodies import HEAVY
 from broker.runtime.context import Context
 from broker.store.dedup import DedupWindow
-from broker.store.pages import Entry, Page
+from broker.store.pages import MAX_CLAIMANTS, Entry
 
 # One queue's work in one loop turn, so that it starves nothing else.
 _COST_PER_TURN: Final = 1 << 20
-_DEATHS_PER_TURN: Final = 2000
+_DEATHS_PER_TURN: Final = 1000
+_RETURNS_PER_TURN: Final = 5000
 _EVERYTHING: Final = 1 << 63
 # RabbitMQ's defaults for a quorum queue.
 _QUORUM_DELIVERIES: Final = 21
 _QUORUM_NORMAL_PRIORITY: Final = 4
+# What most queues have none of is shared, and replaced before it would be changed.
+_NO_CONSUMERS: Final = RoundRobin()
+_NO_DROPS: Final[Counter[str]] = Counter()
 
 
 class QueueHost(Protocol):
     """The vhost, as its queues see it."""
 
     name: str
+    fan_outs: FanOuts
 
     def dead_letter(self, queue: "Queue", message: Message, keep: bool, reason: str) -> None: ...
     def save_queue(self, queue: "Queue") -> None: ...
@@ -55,13 +59,13 @@ class QueueHost(Protocol):
 
 
 class Queue:
-    # A site may hold a queue for each of ten thousand devices.
+    # A site may hold a queue for each of a hundred thousand devices.
     __slots__ = (
-        "_allowance", "_awaits_commit", "_backpressure", "_context", "_deaths_left", "_dying", "_host", "_is_quorum",
-        "_is_running", "_max_deliveries", "_max_priority", "_overdraft", "_timer", "_trims", "_ttl_ms", "_woken_at",
-        "acknowledged", "backlog", "claims", "consumers", "dedup", "delivered", "dropped", "given", "is_deleted",
-        "is_durable", "is_from_file", "last_used", "may_refuse", "name", "number", "owner", "place", "published",
-        "redelivered", "settings", "unsettled", "use", "watchers",
+        "_allowance", "_awaits_commit", "_backpressure", "_context", "_deaths_left", "_dying", "_fan_outs", "_host",
+        "_is_quorum", "_is_running", "_max_deliveries", "_max_priority", "_overdraft", "_returning", "_trims",
+        "_ttl_ms", "_woken_at", "acknowledged", "backlog", "claimants", "claims", "consumers", "dedup", "delivered",
+        "dropped", "given", "is_deleted", "is_durable", "is_from_file", "last_used", "may_refuse", "name", "number",
+        "owner", "published", "redelivered", "row", "settings", "unsettled", "use", "watchers",
     )  # fmt: skip
 
     def __init__(
@@ -69,36 +73,43 @@ class Queue:
     ) -> None:
         self.name = name
         self.number = number  # never reused, so a deleted queue's pages cannot pass for its successor's
-        self.place = f"queue {name!r}" if host.name == "/" else f"queue {name!r} in vhost {host.name!r}"
-        self.backlog = Backlog(context, number, self.place, self.wake)
-        self.consumers = RoundRobin()
-        self.claims = InDoubtDeliveries(context, number)
+        self.row = 0  # of its record, if it has one
+        self.backlog = Backlog(context, number, self)
+        self.consumers = _NO_CONSUMERS
+        self.claimants: tuple[str, ...] = ()  # all that it has had
+        self.claims: InDoubtDeliveries | None = None  # None while no claimant is here or has left any
         self.unsettled = 0
         # Since the start. A delivery that needs no acknowledgement counts as acknowledged.
         self.published = self.delivered = self.acknowledged = self.redelivered = 0
-        self.dropped: Counter[str] = Counter()
+        self.dropped = _NO_DROPS
         self.dedup: DedupWindow | None = None
         self.owner: object | None = None  # the authorizer of the session of an exclusive queue
         self.is_from_file = False  # the route file wants it
         self.is_deleted = False
-        self.watchers: list[Callable[[], None]] = []  # told when `free_room` may have changed; they only take note
+        self.watchers: tuple[Callable[[], None], ...] = ()
         self.last_used = context.clock.now()
         self._context = context
         self._backpressure = context.backpressure
         self._host = host
+        self._fan_outs = host.fan_outs
         self._allowance = 0
         self._woken_at = 0  # 0 while no run is due
         self._is_running = False
         self._awaits_commit = False
         self._deaths_left = 0
+        self._returning = 0  # the settlements that take several turns; nothing is delivered meanwhile
         self._dying: Dying | None = None
         self._overdraft: Overdraft | None = None
-        self._timer = Timer(context.clock, self.wake)
         self.configure(given, use)
 
+    @property
+    def place(self) -> str:
+        return f"queue {self.name!r}" if self._host.name == "/" else f"queue {self.name!r} in vhost {self._host.name!r}"
+
     def configure(self, given: QueueSettings, use: Use) -> None:
-        self.given, self.use = given, use
-        self.settings = settings = effective(given, use, self._context.limits)
+        self._catch_up()
+        self.given, settings = self._context.queue_settings.of(given, use, self._context.limits)
+        self.settings, self.use = settings, use
         self.is_durable = settings.durable and not settings.exclusive
         is_limited = settings.max_length is not None or settings.max_bytes is not None
         self.may_refuse = is_limited and settings.overflow is not Overflow.DROP_OLDEST
@@ -107,17 +118,45 @@ class Queue:
         self._max_priority = settings.max_priority or 0
         self._is_quorum = settings.kind == QUORUM
         self._max_deliveries = settings.max_deliveries or (_QUORUM_DELIVERIES if self._is_quorum else NO_DELIVERY_LIMIT)
-        self.consumers.configure(settings.single_consumer, self._is_quorum)
-        self.dedup = self._context.dedup.change(self.dedup, f"queue {self.number}", settings.dedup)
+        if self.consumers is not _NO_CONSUMERS:
+            self.consumers.configure(settings.single_consumer, self._is_quorum)
+        if self.dedup is not None or settings.dedup is not None:
+            self.dedup = self._context.dedup.change(self.dedup, f"queue {self.number}", settings.dedup)
 
-    async def restore(self, pages: list[Page]) -> None:
-        for page in pages:
-            claimed, claimed_size = await self.claims.restore(page)
+    def own_claims(self) -> InDoubtDeliveries:
+        if self.claims is None:
+            self.claims = InDoubtDeliveries(self._context, self.number)
+        return self.claims
+
+    async def restore(self, numbers: list[int]) -> None:
+        """With dormant pages, if `Backlog.restore_dormant` will not do."""
+        claims = self.own_claims()
+        for page in [self._context.pages.wake(number) for number in numbers]:
+            claimed, claimed_size = await claims.restore(page)
             self.unsettled += claimed
             if page.cold:
                 self.backlog.restore(page, page.summary.live_bytes - claimed_size)
+        if claims.is_empty():
+            self.claims = None
         for fifo in self.backlog.fifos if self.unsettled else ():
             await fifo.find_floor()
+
+    def set_alarm(self) -> None:
+        """For when it must drop messages, if it is not about to run."""
+        if self._trims and self._exceeds(0, 0):
+            self._context.alarms.set(self, self._context.clock.now())
+        elif expires := self.backlog.next_expiry():
+            self._context.alarms.set(self, expires)
+
+    def ring(self) -> None:
+        self.wake()
+
+    def rest(self) -> None:
+        """A link's queue stays awake, or it would forget its `floor`."""
+        if self._is_running or self.backlog.has_consumers or self.claims is not None:
+            return
+        if not any(link_of(name) for name in self.claimants):
+            self.backlog.rest()
 
     def stored_bytes(self) -> int:
         """Roughly, of what waits."""
@@ -127,12 +166,14 @@ class Queue:
         return self.may_refuse or self._trims
 
     def has_room(self, size: int, count: int = 1) -> bool:
+        self._catch_up()
         return not self._exceeds(count, size)
 
     def has_room_in_transit(self, link: str, size: int) -> bool:
         """For a message that this link brings to a full queue, from which another link may be taking them on."""
         settings, backlog = self.settings, self.backlog
-        if not self.claims.has_link() or not within_headroom(settings, 1, size):
+        holders = () if self.claims is None else self.claims.holders
+        if not any(link_of(self.claimants[number - 1]) for number in holders) or not within_headroom(settings, 1, size):
             return False
         if within_headroom(settings, backlog.count + 1, backlog.size + size):
             return True
@@ -141,15 +182,47 @@ class Queue:
         return self._overdraft.admits(link, self.acknowledged, now)
 
     def put(self, message: Message, serial: int, cost: int, keep: bool, gated: bool) -> None:
+        if self._fan_outs.is_pending:
+            self._fan_outs.catch_up(self)
+        self._put(message, serial, cost, keep, gated)
+
+    def has_consumers(self) -> bool:
+        return self.backlog.has_consumers
+
+    def take_copies(self, fan_out: FanOut, start: int) -> int:
+        """Those from `start` on. They go straight to disk unless they are soon needed. Returns the entries made."""
+        backlog, count = self.backlog, len(fan_out.copies) - start
+        is_needed = backlog.has_consumers or (self._trims and self._exceeds(count, 0))
+        is_ranked = fan_out.has_priorities and (self._max_priority > 0 or self._is_quorum)
+        if (
+            is_ranked
+            or backlog.loading is not None
+            or (is_needed and not backlog.has_cold() and not self._fan_outs.is_overloaded and backlog.allowance())
+        ):
+            for copy in fan_out.copies[start:]:
+                self._put(copy.message, copy.serial, copy.cost, copy.keep, copy.gated)
+            return count
+        runs = fan_out.runs(start, self._ttl_ms, self.is_durable, self.settings.keep_all)
+        backlog.add_cold(runs)
+        self.published += count
+        if backlog.has_consumers or self.watchers:
+            self.wake()
+        elif self._trims or any(run.expires for run in runs):
+            self.set_alarm()
+        self.rest()
+        return 0
+
+    def _catch_up(self) -> None:
+        if self._fan_outs.is_pending:
+            self._fan_outs.catch_up(self)
+
+    def _put(self, message: Message, serial: int, cost: int, keep: bool, gated: bool) -> None:
         if not self._woken_at:
             self.wake()
         now = self._woken_at  # one reading of the clock serves the whole loop turn
         entry = Entry(message, serial, now, cost, self.is_durable and (keep or self.settings.keep_all), gated)
-        ttl_ms = message.ttl_ms
-        if self._ttl_ms >= 0 and not 0 <= ttl_ms < self._ttl_ms:
-            ttl_ms = self._ttl_ms
-        if ttl_ms >= 0:
-            entry.expires = now + ttl_ms
+        if self._ttl_ms >= 0 or message.ttl_ms >= 0:
+            entry.expire_after(self._ttl_ms)
         if self._max_priority:
             entry.priority = min(message.priority, self._max_priority)
         elif self._is_quorum and message.priority > _QUORUM_NORMAL_PRIORITY:
@@ -159,6 +232,7 @@ class Queue:
         self.backlog.add(entry, self._allowance)
 
     def browse(self, start: int = 0) -> Browser:
+        self._catch_up()
         return Browser(self._context.pages, self.backlog, start)
 
     async def peek(self, start: int, count: int, max_bytes: int = PEEK_BYTES) -> list[Entry]:
@@ -167,13 +241,14 @@ class Queue:
 
     def oldest_stamp(self) -> int | None:
         """When the oldest message that waits, or that a claimant holds, was queued."""
-        stamps, waiting = self.claims.oldest_stamps(), self.backlog.oldest_stamp()
+        stamps, waiting = [] if self.claims is None else self.claims.oldest_stamps(), self.backlog.oldest_stamp()
         return min(stamps if waiting is None else [*stamps, waiting], default=None)
 
     def floor(self, reader: Subscription) -> int:
         """A serial up to which all messages have left for good. It is 0 while another than `reader` holds any."""
         if self.unsettled != len(reader.held):
             return 0
+        self._catch_up()
         floor = min(reader.held) - 1 if reader.held else self._context.journal.state.last_serial
         for fifo in self.backlog.fifos:
             floor = fifo.floor(floor)
@@ -184,16 +259,27 @@ class Queue:
         room = sum(member.room() for member in self.consumers.members if member.options.priority > LAST_RESORT)
         return max(room - self.backlog.count, 0)
 
+    def watch(self, watcher: Callable[[], None]) -> None:
+        """It is told when `free_room` may have changed, and only takes note."""
+        self.watchers = (*self.watchers, watcher)
+
+    def unwatch(self, watcher: Callable[[], None]) -> None:
+        at = self.watchers.index(watcher)
+        self.watchers = self.watchers[:at] + self.watchers[at + 1 :]
+
     def tell_watchers(self) -> None:
         for watcher in self.watchers:
             watcher()
 
     def count_drop(self, cause: str, number: int = 1) -> None:
         """For messages that have left it and go nowhere."""
+        if self.dropped is _NO_DROPS:
+            self.dropped = Counter()
         self.dropped[cause] += number
         self._context.drops.count(cause, self.place, number)
 
     def purge(self, cause: str = "purged") -> int:
+        self._catch_up()
         count = self.backlog.count
         discard(self._backpressure, self.backlog.clear())
         if count:
@@ -207,11 +293,13 @@ class Queue:
         self.is_deleted = True
         self.tell_watchers()
         count = self.purge("queue deleted")
-        for number in list(self.claims.waiting):
-            self.settle(self.claims.take(number), Outcome.RELEASED)
+        if (claims := self.claims) is not None:
+            for number in list(claims.waiting):
+                self._settle(claims.take(number), Outcome.RELEASED)
         self._backpressure.throttled.pop(self._offer_all, None)
         self._context.dedup.change(self.dedup, "", None)
-        self._timer.cancel()
+        self._context.alarms.cancel(self)
+        self.backlog.close()
         return count
 
     def end_subscriptions(self) -> None:
@@ -231,7 +319,10 @@ class Queue:
         claimant = self._admit_claimant(options.claimant) if options.claimant else 0
         subscription = self.open_subscription(consumer, options, closed, True)
         if claimant:
-            self.claims.seat(claimant, subscription)
+            self.own_claims().seat(claimant, subscription)
+        if self.consumers is _NO_CONSUMERS:
+            self.consumers = RoundRobin()
+            self.consumers.configure(self.settings.single_consumer, self._is_quorum)
         self.consumers.add(subscription)
         self.backlog.expect_consumers()
         subscription.offer()
@@ -253,8 +344,10 @@ class Queue:
     async def get(self, subscription: Subscription, limit: int) -> list[Entry]:
         """Hand up to `limit` waiting messages to a subscription that is not in the round robin."""
         journal, backlog = self._context.journal, self.backlog
-        self.last_used = self._context.clock.now()
+        self.last_used, backlog.is_polled = self._context.clock.now(), True
         while True:
+            while self._returning:
+                await asyncio.sleep(0)
             self.run()
             if not backlog.count:
                 return []
@@ -277,18 +370,39 @@ class Queue:
         self.consumers.remove(subscription)
         self.tell_watchers()
         if not self.consumers.members:
-            self.backlog.has_consumers = False
+            self.consumers, self.backlog.has_consumers = _NO_CONSUMERS, False
+            self.rest()
             self.last_used = self._context.clock.now()
             if self.settings.auto_delete and not self.is_deleted:
                 self._host.delete_queue(self)
 
     def settle(self, entries: list[Entry], how: Outcome) -> None:
+        """Very many that a client gives back or rejects are dealt with over several turns, all before the commit."""
+        step = _DEATHS_PER_TURN if how is Outcome.REJECTED else _RETURNS_PER_TURN
+        if how is Outcome.ACCEPTED or (len(entries) <= step and not self._returning) or entries[0].claimant:
+            self._settle(entries, how)
+            return
+        if not self._returning:
+            self._settle(entries[:step], how)
+            entries = entries[step:]
+        self._returning += 1
+        self._context.workload.in_steps(self._settle_in_steps(entries, how, step))
+
+    def _settle_in_steps(self, entries: list[Entry], how: Outcome, step: int) -> Iterator[None]:
+        for start in range(0, len(entries), step):
+            if start:
+                yield None
+            self._settle(entries[start : start + step], how)
+        self._returning -= 1
+        self.wake()
+
+    def _settle(self, entries: list[Entry], how: Outcome) -> None:
         self.unsettled -= len(entries)
         self.tell_watchers()
         if how is Outcome.ACCEPTED:
             discard(self._backpressure, entries)
             self.acknowledged += len(entries)
-            link = link_of(self.claims.names[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
+            link = link_of(self.claimants[entries[0].claimant - 1]) if entries and entries[0].claimant else ""
             self._note(trace_log.SETTLED if link else trace_log.ACKNOWLEDGED, entries, link)
         elif self.is_deleted:
             discard(self._backpressure, entries)
@@ -304,17 +418,22 @@ class Queue:
             self.wake()
 
     def keep_claims(self, subscription: Subscription, entries: list[Entry]) -> None:
-        if self.claims.holders.get(subscription.claimant) is subscription:
-            del self.claims.holders[subscription.claimant]
+        claims = self.own_claims()
+        if claims.holders.get(subscription.claimant) is subscription:
+            del claims.holders[subscription.claimant]
         if self.is_deleted:
-            self.settle(entries, Outcome.RELEASED)
+            self._settle(entries, Outcome.RELEASED)
         elif entries:
-            self.claims.keep(subscription.claimant, entries)
+            claims.keep(subscription.claimant, entries)
+        if claims.is_empty():
+            self.claims = None
+            self.rest()
 
     def release_claims(self, is_gone: Callable[[str, str], bool]) -> None:
-        for number in list(self.claims.waiting):
-            if is_gone(self.name, self.claims.names[number - 1]):
-                self.settle(self.claims.take(number), Outcome.MODIFIED)
+        if (claims := self.claims) is not None:
+            for number in list(claims.waiting):
+                if is_gone(self.name, self.claimants[number - 1]):
+                    self._settle(claims.take(number), Outcome.MODIFIED)
 
     def set_sheddable(self, subscription: Subscription, on: bool) -> None:
         if on:
@@ -336,11 +455,13 @@ class Queue:
             member.offer()
 
     def _admit_claimant(self, name: str) -> int:
-        known = len(self.claims.names)
-        number = self.claims.number_of(name)
-        if number > known:
+        if name not in self.claimants:
+            if len(self.claimants) >= MAX_CLAIMANTS:
+                raise Refused(Reason.PRECONDITION, f"a queue can serve at most {MAX_CLAIMANTS} links")
+            self.claimants = shared((*self.claimants, name))
             self._host.save_queue(self)
-        if number in self.claims.holders:
+        number = self.claimants.index(name) + 1
+        if self.claims is not None and number in self.claims.holders:
             self.claims.holders[number].end(CancelReason.FAILED)
         return number
 
@@ -354,6 +475,7 @@ class Queue:
 
     def run(self) -> None:
         """Do now what is due, so that the counts are current."""
+        self._catch_up()
         self._run(self._woken_at)
 
     def _run(self, woken_at: int) -> None:
@@ -366,11 +488,12 @@ class Queue:
         if self.backlog.count:
             now = self._context.clock.now()
             if expiries := [at for fifo in self.backlog.fifos if (at := self._expire(fifo, now))]:
-                self._timer.set(min(expiries))
+                self._context.alarms.set(self, min(expiries))
             # What waits only for its commit is as good as delivered.
             if self._trims and not self._awaits_commit:
                 self._trim()
         self._is_running = False
+        self.rest()
         if self.watchers:
             self.tell_watchers()
         for subscription in failed:
@@ -384,7 +507,7 @@ class Queue:
         backlog, journal = self.backlog, self._context.journal
         budget, allowance = _COST_PER_TURN, self._backpressure.delivery_allowance()
         batches: dict[Subscription, list[Entry]] = {}
-        while backlog.count and (turn := self.consumers.turn(allowance)) is not None:
+        while backlog.count and not self._returning and (turn := self.consumers.turn(allowance)) is not None:
             if budget <= 0:
                 self.wake()
                 break
@@ -471,6 +594,9 @@ class Queue:
     def _kill_first(self, fifo: PagedFifo, entry: Entry, reason: str) -> bool:
         if self._deaths_left <= 0:
             self.wake()
+            return False
+        if self._context.workload.is_heavy and self.settings.dead_letter_exchange is not None:
+            self._context.journal.after_commit(self.wake)  # as any publisher does
             return False
         self._deaths_left -= 1
         self.backlog.remove_first(fifo, entry)

@@ -239,11 +239,10 @@ class DeadLetterBacklog:
 
     def _set_full(self, full: Full | None) -> None:
         if self._full is not None and isinstance(place := self._full.place, Queue):
-            # A new list, as the queue may be going through the old one.
-            place.watchers = [watcher for watcher in place.watchers if watcher != self._room_changed]
+            place.unwatch(self._room_changed)
         self._full = full
         if full is not None and isinstance(full.place, Queue):
-            full.place.watchers.append(self._room_changed)
+            full.place.watch(self._room_changed)
 
     def _room_changed(self) -> None:
         if self._full is not None and not self._full.is_still_full():

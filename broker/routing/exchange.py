@@ -1,10 +1,14 @@
 """An exchange: its bindings and live subscriptions, indexed for the way that its type matches."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Final
+
+from msgspec import msgpack
 
 from broker.federation.outbound import FederatedExchange
 from broker.model.effective import effective
 from broker.model.federation import selector_of
+from broker.model.groups import Groups
 from broker.model.header_match import HeaderIndex
 from broker.model.message import Message
 from broker.model.properties import properties_of
@@ -16,6 +20,8 @@ from broker.store.dedup import DedupWindow
 from broker.streams.stream import Stream
 
 Place = Queue | Stream
+
+_decode_binding: Final = msgpack.Decoder(Binding).decode
 
 # Only buffers, and makes no call into the core. False passes the message on to another member of its group.
 Listener = Callable[[Message], bool]
@@ -41,14 +47,28 @@ class LiveSubscription:
 class Edge:
     """One binding or live subscription in an exchange's index."""
 
-    __slots__ = ("binding", "downstream", "is_from_file", "is_stored", "target")
+    __slots__ = ("_binding", "downstream", "is_from_file", "row", "target")
 
     def __init__(self, binding: Binding, target: "Queue | Stream | Exchange | LiveSubscription") -> None:
-        self.binding = binding
+        self._binding: Binding | bytes = binding
         self.target = target
         self.downstream = downstream_of(binding)
         self.is_from_file = False
-        self.is_stored = False
+        self.row = 0  # of its record
+
+    @property
+    def binding(self) -> Binding:
+        binding = self._binding
+        return _decode_binding(binding) if isinstance(binding, bytes) else binding
+
+    def pack(self, identity: bytes) -> None:
+        """Its exchange has these bytes anyway, and routing never looks at a binding without arguments."""
+        if not self.binding.arguments:
+            self._binding = identity
+
+    @property
+    def is_stored(self) -> bool:
+        return self.row > 0
 
 
 class Route:
@@ -101,15 +121,15 @@ class Exchange:
         self.routes: dict[bytes, Route] = {}  # the router's cache, by key
         self.crossings: dict[bytes, set[Exchange]] = {}  # by key, the others whose cached routes pass this one
         self.downstream_edges = 0  # those that also look at where a message has been
-        self._edges: dict[Edge, None] = {}
+        self._live: dict[Edge, None] = {}  # those of live subscriptions
         self._always: dict[Edge, None] = {}
         self._by_headers: HeaderIndex[Edge] = HeaderIndex()
-        self._by_key: dict[bytes, dict[Edge, None]] = {}
+        self._by_key: Groups[bytes, Edge] = Groups()
         self._trie: TopicTrie[Edge] = TopicTrie()
 
     def configure(self, given: ExchangeSettings, limits: Limits) -> None:
         self.given, settings = given, effective(given, limits=limits)
-        edges = list(self._edges) if settings.type is not self.settings.type else []
+        edges = self._edges() if settings.type is not self.settings.type else []
         for edge in edges:
             self.remove(edge)
         self.settings = settings
@@ -118,39 +138,39 @@ class Exchange:
 
     def federate(self, federated: FederatedExchange) -> None:
         self.federated = federated
-        for edge in self._edges:
+        for edge in self._edges():
             self._count_interest(edge, 1)
 
     def leave_federated(self) -> None:
-        for edge in self._edges:
+        for edge in self._edges():
             self._count_interest(edge, -1)
         self.federated = None
 
     def add(self, edge: Edge) -> None:
-        self._edges[edge] = None
+        """A binding must also be put in `bindings`."""
+        if isinstance(edge.target, LiveSubscription):
+            self._live[edge] = None
         self.downstream_edges += edge.downstream is not None
         self._count_interest(edge, 1)
         kind, key = self.kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.add(key, edge)
         elif kind is ExchangeType.DIRECT:
-            self._by_key.setdefault(key, {})[edge] = None
+            self._by_key.add(key, edge)
         elif kind is ExchangeType.HEADERS:
             self._by_headers.add(edge.binding.arguments, edge)
         else:
             self._always[edge] = None
 
     def remove(self, edge: Edge) -> None:
-        del self._edges[edge]
+        self._live.pop(edge, None)
         self.downstream_edges -= edge.downstream is not None
         self._count_interest(edge, -1)
         kind, key = self.kind_of(edge), edge.binding.key
         if kind is ExchangeType.TOPIC:
             self._trie.remove(key, edge)
         elif kind is ExchangeType.DIRECT:
-            del self._by_key[key][edge]
-            if not self._by_key[key]:
-                del self._by_key[key]
+            self._by_key.remove(key, edge)
         elif kind is ExchangeType.HEADERS:
             self._by_headers.remove(edge)
         else:
@@ -159,13 +179,16 @@ class Exchange:
     def match(self, message: Message) -> list[Edge]:
         edges = list(self._always)
         for key in (message.key, *message.more_keys):
-            edges += self._by_key.get(key, ())
+            edges += self._by_key.of(key)
             edges += self._trie.match(key)
         if self._by_headers.entries:
             edges += self._by_headers.match(properties_of(message).headers)
         if self.downstream_edges:
             return [edge for edge in edges if edge.downstream is None or edge.downstream.may_take(message)]
         return edges
+
+    def _edges(self) -> list[Edge]:
+        return [*self.bindings.values(), *self._live]
 
     def _count_interest(self, edge: Edge, change: int) -> None:
         if self.federated is not None and (downstream := edge.downstream) is not None:
@@ -175,6 +198,7 @@ class Exchange:
             self.federated.interest.count_local(selector_of(edge.binding, self.kind_of(edge)), change)
 
     def kind_of(self, edge: Edge) -> ExchangeType:
-        if edge.binding.every:
+        binding = edge.binding
+        if binding.every:
             return ExchangeType.FANOUT
-        return ExchangeType.TOPIC if edge.binding.by_topic else self.settings.type
+        return ExchangeType.TOPIC if binding.by_topic else self.settings.type

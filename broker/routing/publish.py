@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from enum import Enum
 from functools import partial
 from random import randrange
-from typing import Final
+from typing import Final, cast
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from broker.model.message import FederationKind, Message
 from broker.model.names import PARKED_SUFFIX, is_buffer
 from broker.model.reply_addresses import REPLY_PREFIXES, real_address
 from broker.model.settings import TOPIC_EXCHANGE, Conflict, Overflow
+from broker.queues.fan_out import WIDE, Copy, FanOuts
 from broker.queues.queue import Queue
 from broker.routing.exchange import Exchange, LiveSubscription, Place, Route, takes_anything
 from broker.routing.federate import Arrival, VhostFederation
@@ -41,6 +42,7 @@ class PublishResult(Enum):
 
 ROUTED: Final = PublishResult.ROUTED
 _NO_LISTENERS: Final = Route([])
+_CHECKS_PER_COPY: Final = 8  # asking so many queues takes as long as putting a message in one
 
 
 class _Screening:
@@ -79,6 +81,7 @@ class PublishPipeline:
         self,
         context: Context,
         router: Router,
+        fan_outs: FanOuts,
         retained: Retained,
         federation: VhostFederation,
         queue_for: Callable[[str], Queue],
@@ -90,6 +93,7 @@ class PublishPipeline:
         self._workload = context.workload
         self._vhost = federation.vhost
         self._router = router
+        self._fan_outs = fan_outs
         self._retained = retained
         self._federation = federation
         self._queue_for = queue_for  # creates it if need be
@@ -311,12 +315,16 @@ class PublishPipeline:
         is_whole = linked or bool(screening.marks)
         full = []
         if avoid or not route.is_plain:
+            if len(queues) >= WIDE:
+                self._workload.add(len(queues) // _CHECKS_PER_COPY)
             queues = [queue for queue in queues if queue.name not in avoid and screening.admits(queue)]
             full = [queue for queue in queues if queue.may_refuse and not self._make_room(queue, message, linked)]
             if full and is_whole:
                 self._note_full(full, message)
                 return PublishResult.REFUSED
-            queues = [queue for queue in queues if queue not in full]
+            if full:
+                refusing = set(full)
+                queues = [queue for queue in queues if queue not in refusing]
         if screening.is_undecided:
             reason = "it may be a repeat, and the store does not answer"
             self._trace.note_message(trace_log.REFUSED, self._vhost, message, reason=reason)
@@ -370,16 +378,19 @@ class PublishPipeline:
     def _put(
         self, queues: list[Place], route: Route, message: Message, keep: bool, gated: bool, flags: int
     ) -> PublishResult:
-        serial = listeners = 0
+        serial = copies = listeners = 0
         if queues:
             self._state.last_serial = serial = self._state.last_serial + 1
             cost, keep = memory_cost(message), keep or message.persistent
-            for queue in queues:
-                queue.put(message, serial, cost, keep, gated)
+            if (copies := len(queues)) < WIDE:
+                for queue in queues:
+                    queue.put(message, serial, cost, keep, gated)
+            else:
+                copies = self._fan_out(queues, route, Copy(message, serial, cost, keep, gated))
         if route.live_subscriptions or route.groups:
             listeners = len(route.live_subscriptions) + len(route.groups)
-        if len(queues) + listeners > 1:
-            self._workload.add(len(queues) + listeners)
+        if copies + listeners > 1:
+            self._workload.add(copies + listeners)
         if serial or message.id or message.minted:  # else nobody could ask for it
             self._trace.arrived(self._vhost, message, serial, queues, listeners, flags)
         if not listeners:
@@ -389,6 +400,15 @@ class PublishPipeline:
         else:
             self._tell(route, message)
         return ROUTED
+
+    def _fan_out(self, places: list[Place], route: Route, copy: Copy) -> int:
+        """Returns how many copies were made at once, which are those for streams."""
+        streams = [place for place in places if isinstance(place, Stream)] if route.streams else []
+        for stream in streams:
+            stream.put(copy.message, copy.serial, copy.cost, copy.keep, copy.gated)
+        queues = [place for place in places if isinstance(place, Queue)] if streams else cast(list[Queue], places)
+        self._fan_outs.add(queues, copy)
+        return len(streams)
 
     def _tell(self, route: Route, message: Message) -> None:
         for live_subscription in route.live_subscriptions:

@@ -32,8 +32,9 @@ class Router:
 
     def name_changed(self, name: str) -> None:
         """The default exchange now finds something else by this name."""
-        with suppress(UnicodeEncodeError):  # no key spells it
-            self.uncache(("", name.encode(errors="surrogateescape")))
+        if self.exchanges[""].routes or self.exchanges[""].crossings:
+            with suppress(UnicodeEncodeError):  # no key spells it
+                self.uncache(("", name.encode(errors="surrogateescape")))
 
     def route_of(self, exchange: Exchange, message: Message) -> Route:
         """Where it would go if dedup let it pass."""

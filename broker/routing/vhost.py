@@ -2,19 +2,23 @@
 
 import logging
 import secrets
-from functools import partial
+from collections import deque
+from collections.abc import Iterator
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from broker.model.effective import effective, redeclared
 from broker.model.errors import Reason, Refused
+from broker.model.groups import Groups
 from broker.model.message import Message
 from broker.model.names import is_parking
 from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
 from broker.queues.delivered import DeliveredLogs
+from broker.queues.fan_out import FanOuts
 from broker.queues.queue import Queue
+from broker.queues.record import QueueRecord
 from broker.routing.dead_lettering import DeadLettering
 from broker.routing.exchange import Edge, Exchange, LiveSubscription, Place, takes_anything
 from broker.routing.federate import VhostFederation
@@ -22,8 +26,10 @@ from broker.routing.publish import PublishPipeline
 from broker.routing.retained import Retained
 from broker.routing.retained_copies import RetainedCopies
 from broker.routing.router import Router
+from broker.runtime.agenda import Agenda
+from broker.runtime.alarms import Alarms
 from broker.runtime.context import Context
-from broker.streams.agenda import Agenda
+from broker.runtime.workload import PER_STEP
 from broker.streams.link_cursors import LinkCursors
 from broker.streams.records import STREAM_RECORD, StreamRecord
 from broker.streams.stream import Stream
@@ -34,16 +40,13 @@ EXCHANGE_RECORD: Final = "exchange"
 QUEUE_RECORD: Final = "queue"
 BINDING_RECORD: Final = "binding"
 
-
-class QueueRecord(Struct):
-    number: int
-    settings: QueueSettings  # as they were given
-    claimants: list[str]
-    use: Use | None = None  # None in a record of release 0.1.0
+EDGES_PER_STEP: Final = 1000
+_LEAST_LOOK_MS: Final = 250  # at a queue that would expire but for its consumers
 
 
 def identity(binding: Binding) -> bytes:
-    return msgpack.encode(binding, order="deterministic")
+    encoded = msgpack.encode(binding, order="deterministic")
+    return encoded[:1] + encoded[1:]  # a copy, as the encoder's result keeps the room that it might have needed
 
 
 class Vhost:
@@ -60,15 +63,19 @@ class Vhost:
         self.delivered = DeliveredLogs(context, name)
         self.retained = Retained(context, name)
         self.federation = VhostFederation(context, name, self.router, self.retained)
+        self.fan_outs = FanOuts(context)
         self.pipeline = PublishPipeline(
-            context, self.router, self.retained, self.federation, self.ensure_queue, self.dead_letter
+            context, self.router, self.fan_outs, self.retained, self.federation, self.ensure_queue, self.dead_letter
         )
         self.retained_copies = RetainedCopies(context, self.retained, self.pipeline)
         self.dead_letters = DeadLettering(context, self)
-        self.timed: set[Queue] = set()  # those with dedup or a limit on being unused
-        self.unstored: dict[str, int] = {}  # by name, how many changes to definitions wait for their commit
         self._context = context
-        self._inbound: dict[Place | Exchange, dict[Edge, None]] = {}
+        self._inbound: Groups[Place | Exchange, Edge] = Groups()
+        self._orphans: list[set[Edge]] = []  # of exchanges that are deleted, until they have left `_inbound`
+        self._deduplicating_queues: set[Queue] = set()
+        self._unused: Alarms[Queue] = Alarms(context.clock, self._delete_if_unused, context.is_busy)
+        self._unstored: deque[set[str]] = deque()  # for each commit to come, the names whose definitions it changes
+        self._is_gathering = False  # the last of those
         self._falling_back: dict[str, set[Exchange]] = {}  # by the name of their alternate, which need not exist
         self._deduplicating: set[Exchange] = set()
         self._stream_times: Agenda[Stream] = Agenda()
@@ -109,14 +116,27 @@ class Vhost:
                 continue
             self._unlist(exchange)
             self.router.cache.forget_exchange(exchange)
-            for edge in [*exchange.bindings.values()]:
-                self._remove(exchange, edge)
-            exchange.leave_federated()
+            if len(exchange.bindings) > EDGES_PER_STEP:
+                self._orphans.append(set(exchange.bindings.values()))
+                self._context.workload.in_steps(self._dismantle(exchange))
+            else:
+                for edge in [*exchange.bindings.values()]:
+                    self._remove(exchange, edge)
+                exchange.leave_federated()
             doomed += self._remove_inbound(exchange)
             self._context.dedup.change(exchange.dedup, "", None)
             if exchange.settings.durable:
                 self._store(exchange.name, EXCHANGE_RECORD, exchange.name, None)
         self.version += 1
+
+    def _dismantle(self, exchange: Exchange) -> Iterator[None]:
+        for count, edge in enumerate([*exchange.bindings.values()], 1):
+            self._remove(exchange, edge)
+            self._orphans[0].remove(edge)
+            if not count % EDGES_PER_STEP:
+                yield None
+        exchange.leave_federated()
+        del self._orphans[0]
 
     def set_queue(self, name: str, given: QueueSettings, use: Use | None = None, number: int = 0) -> Queue:
         """Without `use`, a queue that exists keeps its own. `number` is for one that is read back from the store."""
@@ -144,8 +164,10 @@ class Vhost:
         settings = queue.settings
         if settings.kind == QUORUM:
             self._context.journal.expect_replication(name)
-        if settings.unused_ms is not None or settings.dedup is not None:
-            self.timed.add(queue)
+        if settings.dedup is not None:
+            self._deduplicating_queues.add(queue)
+        if settings.unused_ms is not None:
+            self._unused.set(queue, queue.last_used + settings.unused_ms)
         self.version += 1
         self.dead_letters.queue_set(queue, bool(number))
         return queue
@@ -177,9 +199,7 @@ class Vhost:
     def reapply_settings(self) -> None:
         """After a change to a site-wide input of `effective`."""
         limits = self._context.limits
-        for queue in list(self.queues.values()):
-            if effective(queue.given, queue.use, limits) != queue.settings:
-                self.set_queue(queue.name, queue.given)
+        self._context.workload.begin(self._reapply_to_queues())
         for stream in list(self.streams.values()):
             if effective(stream.given, limits=limits) != stream.settings:
                 self.set_stream(stream.name, stream.given)
@@ -187,20 +207,32 @@ class Vhost:
             if effective(exchange.given, limits=limits) != exchange.settings:
                 self.set_exchange(exchange.name, exchange.given)
 
+    def _reapply_to_queues(self) -> Iterator[None]:
+        for count, queue in enumerate(list(self.queues.values()), 1):
+            if not queue.is_deleted and effective(queue.given, queue.use, self._context.limits) != queue.settings:
+                self.set_queue(queue.name, queue.given)
+            if not count % PER_STEP:
+                yield None
+
     def save_queue(self, queue: Queue) -> None:
         if queue.is_durable:
-            record = QueueRecord(queue.number, queue.given, queue.claims.names, queue.use)
-            self._store(queue.name, QUEUE_RECORD, queue.name, msgpack.encode(record))
+            record = QueueRecord(queue.number, queue.given, queue.claimants, queue.use)
+            queue.row = self._store_row(queue.row, queue.name, QUEUE_RECORD, queue.name, msgpack.encode(record))
+
+    def erase_queue(self, queue: Queue) -> None:
+        """Only its record."""
+        if queue.row:
+            queue.row = self._store_row(queue.row, queue.name, QUEUE_RECORD, queue.name, None)
 
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages waited in it."""
         del self.queues[queue.name]
         self.router.name_changed(queue.name)
-        self.timed.discard(queue)
+        self._deduplicating_queues.discard(queue)
+        self._unused.cancel(queue)
         for exchange in self._remove_inbound(queue):
             self.delete_exchange(exchange)
-        if queue.is_durable:
-            self._store(queue.name, QUEUE_RECORD, queue.name, None)
+        self.erase_queue(queue)
         self.version += 1
         self.dead_letters.queue_deleted(queue)
         count = queue.destroy()
@@ -253,13 +285,13 @@ class Vhost:
         if edge is None:
             edge = source.bindings[key] = Edge(binding, target)
             source.add(edge)
-            self._inbound.setdefault(target, {})[edge] = None
+            self._inbound.add(target, edge)
             self.router.cache.forget_edge(source, edge)
+            edge.pack(key)
             self.version += 1
         is_durable = target.settings.durable if isinstance(target, Exchange) else target.is_durable
         if save and is_durable and source.settings.durable and not edge.is_stored:
-            edge.is_stored = True
-            self._store(target.name, BINDING_RECORD, key, b"")
+            edge.row = self._store_row(0, target.name, BINDING_RECORD, key, b"")
         return edge
 
     def bind_from_file(self, binding: Binding) -> None:
@@ -270,7 +302,9 @@ class Vhost:
 
     def forget_file(self) -> list[Edge]:
         """Nothing is the route file's now. Returns its bindings, which go on routing until they are unbound."""
-        edges = [edge for inbound in self._inbound.values() for edge in inbound if edge.is_from_file]
+        sources = [self.exchanges[name] for name in self._file_bindings if name in self.exchanges]
+        found = [source.bindings.get(identity(each)) for source in sources for each in self._file_bindings[source.name]]
+        edges = [edge for edge in dict.fromkeys(found) if edge is not None and edge.is_from_file]
         self._file_bindings.clear()
         for edge in edges:
             edge.is_from_file = False
@@ -287,7 +321,10 @@ class Vhost:
             self.delete_exchange(source)
 
     def edges_to(self, target: Place | Exchange) -> list[Edge]:
-        return list(self._inbound.get(target, ()))
+        edges = self._inbound.of(target)
+        for orphans in self._orphans:
+            edges = [edge for edge in edges if edge not in orphans]
+        return edges
 
     def replace_live_edges(self, exchange: Exchange, old: list[Edge], new: list[Edge]) -> None:
         for edge in old:
@@ -309,12 +346,27 @@ class Vhost:
                 exchange.dedup.age(elapsed_ms)
         for stream in self._stream_times.take_before(now + 1):
             stream.pass_time()
-        for queue in list(self.timed):
+        for queue in self._deduplicating_queues:
             if queue.dedup is not None:
                 queue.dedup.age(elapsed_ms)
-            unused_ms = queue.settings.unused_ms
-            if unused_ms is not None and not queue.consumers.members and now - queue.last_used >= unused_ms:
-                self.delete_queue(queue)
+
+    def is_unstored(self, name: str) -> bool:
+        """A change to the definition of something by this name, or to a binding to it, waits for its commit."""
+        return any(name in names for names in self._unstored)
+
+    def close(self) -> None:
+        self._unused.close()
+
+    def _delete_if_unused(self, queue: Queue) -> None:
+        now, unused_ms = self._context.clock.now(), queue.settings.unused_ms
+        if unused_ms is None:
+            return
+        if queue.consumers.members:
+            self._unused.set(queue, now + max(unused_ms, _LEAST_LOOK_MS))
+        elif now - queue.last_used < unused_ms:
+            self._unused.set(queue, queue.last_used + unused_ms)
+        else:
+            self.delete_queue(queue)
 
     def _remove_inbound(self, target: Place | Exchange) -> list[Exchange]:
         """Returns the auto-delete exchanges that this leaves without a binding."""
@@ -331,11 +383,9 @@ class Vhost:
         assert not isinstance(target, LiveSubscription)
         del source.bindings[key]
         source.remove(edge)
-        del self._inbound[target][edge]
-        if not self._inbound[target]:
-            del self._inbound[target]
+        self._inbound.remove(target, edge)
         if edge.is_stored:
-            self._store(target.name, BINDING_RECORD, key, None)
+            self._store_row(edge.row, target.name, BINDING_RECORD, key, None)
         self.router.cache.forget_edge(source, edge)
         self.version += 1
 
@@ -353,9 +403,23 @@ class Vhost:
 
     def _store(self, name: str, kind: str, key: str | bytes, value: bytes | None) -> None:
         self._context.records.put(kind, msgpack.encode((self.name, key)), value)
-        self.unstored[name] = self.unstored.get(name, 0) + 1
-        self._context.journal.after_commit(partial(self._stored, name))
+        self._note_unstored(name)
 
-    def _stored(self, name: str) -> None:
-        if left := self.unstored.pop(name) - 1:
-            self.unstored[name] = left
+    def _store_row(self, row: int, name: str, kind: str, key: str | bytes, value: bytes | None) -> int:
+        row = self._context.records.put_row(row, kind, msgpack.encode((self.name, key)), value)
+        self._note_unstored(name)
+        return row
+
+    def _note_unstored(self, name: str) -> None:
+        if not self._is_gathering:
+            self._is_gathering = True
+            self._unstored.append(set())
+            self._context.journal.defer(self._gathered, last=True)
+            self._context.journal.after_commit(self._stored)
+        self._unstored[-1].add(name)
+
+    def _gathered(self) -> None:
+        self._is_gathering = False
+
+    def _stored(self) -> None:
+        self._unstored.popleft()

@@ -3,12 +3,14 @@
 import asyncio
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from broker.model.clock import Clock
 from broker.model.drops import Drops
+from broker.model.effective import SharedSettings
 from broker.model.settings import Limits
 from broker.model.stream_settings import StreamLimits
+from broker.runtime.alarms import Alarms
 from broker.runtime.backpressure import Backpressure
 from broker.runtime.fair_share import FairShare
 from broker.runtime.trace_log import TraceLog
@@ -23,7 +25,12 @@ from broker.store.runs import record_run
 from broker.store.stream_chunks import ChunkStore
 
 _LOADS_AT_ONCE: Final = 4
-_DUE_PER_TURN: Final = 1000
+_DUE_PER_TURN: Final = 500
+_MOST_READING: Final = 128
+
+
+class Alarmed(Protocol):
+    def ring(self) -> None: ...
 
 
 class Context:
@@ -41,6 +48,7 @@ class Context:
         self.backpressure = Backpressure(limits, self.journal)
         self.dedup = DedupWindows(self.journal, self.records, lambda: self.backpressure.dedup_room)
         self.drops = Drops()
+        self.queue_settings = SharedSettings()
         self.retained = RetainedValues(self.journal, self.backpressure, self.drops, self.spawn)
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -48,7 +56,9 @@ class Context:
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self.workload = Workload(self.soon, self.backpressure.check)
+        self.workload = Workload(self.journal, self.soon, self.backpressure.check)
+        self.reading = 0  # the queues that wait for their messages to be read back
+        self.alarms: Alarms[Alarmed] = Alarms(clock, lambda each: each.ring(), self.is_busy)
         self.trace = TraceLog(clock, self.soon, lambda: self.limits.trace)
 
     def soon(self, work: Callable[[], None]) -> None:
@@ -64,7 +74,12 @@ class Context:
         task.add_done_callback(self._ended)
         return task
 
+    def is_busy(self) -> bool:
+        """What only time has made due can wait, and would take memory meanwhile."""
+        return self.reading >= _MOST_READING or self.workload.is_heavy
+
     async def close(self) -> None:
+        self.alarms.close()
         await self._cancel_tasks()
         await self.journal.close()
         await self._cancel_tasks()  # those that the last commit gave rise to

@@ -1,35 +1,87 @@
-"""How much one turn of the loop has copied. A few bytes of input can make a copy for each of thousands of queues."""
+"""Keeps each turn of the loop short. A few bytes of input can make work for each of thousands of queues."""
 
-from collections.abc import Callable
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Final
 
-_USUAL_COPIES: Final = 16_384
-# Each queue costs a commit as much as many copies, so a few messages to very many queues go together.
-_FEWEST_MESSAGES: Final = 8
-_MOST_COPIES: Final = 65_536
+from broker.store.journal import Journal
+
+_COPIES_PER_TURN: Final = 8192
+PER_STEP: Final = 250  # so many queues can be made or deleted in a step
 
 
 class Workload:
-    """Counts the copies of messages that went to several places. Whoever publishes must stop once `is_heavy`."""
+    """Counts the copies of messages that went to several places, and does long work in steps.
 
-    def __init__(self, soon: Callable[[Callable[[], None]], None], check_memory: Callable[[], None]) -> None:
+    Whoever publishes must stop once `is_heavy`, and wait for the commit.
+    """
+
+    def __init__(
+        self, journal: Journal, soon: Callable[[Callable[[], None]], None], check_memory: Callable[[], None]
+    ) -> None:
         self.is_heavy = False
         self.on_heavy: Callable[[], None] | None = None  # stops whoever is publishing now; it is called once
+        self._journal = journal
         self._soon = soon
         self._check_memory = check_memory
         self._copies = 0
+        self._chores: deque[Iterator[None]] = deque()
 
     def add(self, copies: int) -> None:
         if not self._copies:
             self._soon(self._end_turn)
         self._copies += copies
-        if self._copies >= min(max(_USUAL_COPIES, _FEWEST_MESSAGES * copies), _MOST_COPIES):
+        if self._copies >= _COPIES_PER_TURN:
             self.is_heavy = True
             stop, self.on_heavy = self.on_heavy, None
             if stop is not None:
                 stop()
 
+    def fill(self) -> None:
+        """There is enough to do, however few copies were made."""
+        self.add(_COPIES_PER_TURN)
+
+    def in_steps(self, chore: Iterator[None]) -> None:
+        """Take one step of it in each turn, after earlier chores. The next commit waits, so it is all in that one."""
+        if not self._chores:
+            self._soon(self._step)
+        self._chores.append(chore)
+        self._journal.hold()
+
+    def begin(self, chore: Iterator[None]) -> bool:
+        """Likewise, but with the first step at once. True if that was all."""
+        for _ in chore:
+            self.in_steps(chore)
+            return False
+        return True
+
+    async def finish(self, chore: Iterator[None]) -> None:
+        """Likewise, and wait for its last step. It goes on if the caller is cancelled."""
+        if not self.begin(chore):
+            done = asyncio.Event()
+            self.in_steps(_setting(done))
+            await done.wait()
+
+    def _step(self) -> None:
+        try:
+            for _ in self._chores[0]:
+                break
+            else:
+                self._chores.popleft()
+                self._journal.release()
+        except Exception as error:
+            self._journal.fail(error)
+        if self._chores and not self._journal.failure.done():
+            # Behind the work that this step has made.
+            asyncio.get_running_loop().call_soon(self._step)
+
     def _end_turn(self) -> None:
         was_heavy, self.is_heavy, self._copies = self.is_heavy, False, 0
         if was_heavy:
             self._check_memory()
+
+
+def _setting(done: asyncio.Event) -> Iterator[None]:
+    yield None
+    done.set()

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from broker.access.authorizer import Authorizer, UserState
 from broker.model.identity import Identity
 from broker.model.settings import BUILT_IN_EXCHANGES, Binding, ExchangeSettings, QueueSettings, Use
 from broker.model.stream_settings import StreamSettings
-from broker.routing.vhost import QUEUE_RECORD, Vhost, identity
+from broker.routing.vhost import Vhost, identity
 from broker.runtime.context import Context
+from broker.runtime.workload import PER_STEP
 from broker.session.declare import TopologySession
 from broker.session.parking import Parking
 
@@ -85,20 +85,28 @@ class AdminSession(TopologySession):
         else:
             vhost.delete_queue(vhost.queues[name])
 
-    def clear(self) -> int:
+    async def clear(self) -> int:
         """Delete its queues, streams and exchanges, since the vhost is deleted. Returns how many messages that was."""
+        counts: list[int] = []
+        await self._context.workload.finish(self._clear(counts))
+        return sum(counts)
+
+    def _clear(self, counts: list[int]) -> Iterator[None]:
         vhost = self._vhost
         for buffer in self.federated_buffers():
             self.close_downstream(buffer)
         vhost.delivered.clear()
-        count = sum(vhost.delete_queue(queue) for queue in list(vhost.queues.values()) if not queue.is_deleted)
-        count += sum(vhost.delete_stream(stream) for stream in list(vhost.streams.values()))
+        for done, queue in enumerate(list(vhost.queues.values()), 1):
+            if not queue.is_deleted:
+                counts.append(vhost.delete_queue(queue))
+            if not done % PER_STEP:
+                yield None
+        counts += [vhost.delete_stream(stream) for stream in list(vhost.streams.values())]
         for exchange in list(vhost.exchanges.values()):
             for edge in list(exchange.bindings.values()):
                 vhost.unbind(edge)
             if exchange.name not in BUILT_IN_EXCHANGES:
                 vhost.delete_exchange(exchange)
-        return count
 
     async def clear_retained(self) -> int:
         """Likewise for its retained values, which may be too many for one step."""
@@ -125,8 +133,8 @@ class AdminSession(TopologySession):
             federation.close_downstream(new)
             vhost.delete_queue(vhost.queues[new])
         queue = vhost.queues[new] = vhost.queues.pop(old)
-        queue.name, queue.place = new, queue.place.replace(repr(old), repr(new), 1)
-        self._context.records.put(QUEUE_RECORD, msgpack.encode((vhost.name, old)), None)
+        vhost.erase_queue(queue)
+        queue.name = new
         vhost.save_queue(queue)
         for edge in vhost.edges_to(queue):
             if edge.is_stored:  # the route file's are declared anew
@@ -146,9 +154,9 @@ class AdminSession(TopologySession):
     def rename_claimant(self, old: str, new: str) -> None:
         """For claimants that are away."""
         for queue in self._vhost.queues.values():
-            names = queue.claims.names
+            names = queue.claimants
             if old in names:
                 # The two change places, since an entry knows its claimant by that one's position.
-                names[:] = [new if name == old else old if name == new else name for name in names]
+                queue.claimants = tuple([new if name == old else old if name == new else name for name in names])
                 self._vhost.save_queue(queue)
         self._vhost.cursors.rename(old, new)

@@ -175,8 +175,8 @@ class LinkSession(Session):
     def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
         """`changed` may only take note. Returns what ends the watch."""
         queue = self._queue(name)
-        queue.watchers.append(changed)
-        return lambda: queue.watchers.remove(changed)
+        queue.watch(changed)
+        return lambda: queue.unwatch(changed)
 
     def free_room(self, name: str) -> int:
         return self._queue(name).free_room()

@@ -4,7 +4,7 @@ Every call takes effect at once and raises `Refused` where it may not. None is d
 or `stored` returns, so only then may a client be told that it succeeded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import structs
@@ -22,6 +22,7 @@ from broker.routing.retained_search import KeyCheck, RetainedSearch, is_at_hand,
 from broker.routing.vhost import Vhost
 from broker.runtime.backpressure import Holder
 from broker.runtime.context import Context
+from broker.runtime.workload import PER_STEP
 from broker.session.declare import TopologySession
 from broker.session.delivery import LiveSubscriptions, QueueFilter
 from broker.session.login import Login
@@ -178,7 +179,7 @@ class Session(TopologySession):
 
         If none does, a declaration can be confirmed at once, and so also when the disk is full.
         """
-        return name in self._vhost.unstored
+        return self._vhost.is_unstored(name)
 
     # Consuming
 
@@ -295,12 +296,18 @@ class Session(TopologySession):
             subscription.close()
         if self._streams is not None:
             self._streams.close()
-        for queue in self._exclusive:
-            if not queue.is_deleted and queue.owner is self._authorizer:  # else the site has taken it over
-                self._vhost.delete_queue(queue)
+        if self._exclusive:
+            self._context.workload.begin(self._delete_exclusive())
         self._is_plain = False
         self.login.end()
         self._closed(self)
+
+    def _delete_exclusive(self) -> Iterator[None]:
+        for count, queue in enumerate(self._exclusive, 1):
+            if not queue.is_deleted and queue.owner is self._authorizer:  # else the site has taken it over
+                self._vhost.delete_queue(queue)
+            if not count % PER_STEP:
+                yield None
 
     def check_ack_timeouts(self, now: int) -> None:
         if not self._has_timeouts:

@@ -1,5 +1,6 @@
 """Messages on disk. Each is stored once, in a block, however many queues point at it."""
 
+from array import array
 from typing import Final
 
 from msgspec import DecodeError, Raw, msgpack
@@ -37,7 +38,7 @@ class Block:
         self.size = 0  # roughly; 0 from a start until the block is read
         self.live = 0  # counted once for each entry, so it can exceed `size`
         self.holds = 0  # how often it has gained entries
-        self.pages: list[int] = []  # every page that ever pointed here
+        self.pages = array("q")  # every page that ever pointed here
 
 
 class Blocks:

@@ -43,17 +43,18 @@ async def keep_store_small(pages: Pages) -> None:
 
 async def _live_indexes(pages: Pages, number: int) -> set[int] | None:
     """None if a damaged page leaves that unknown."""
-    holders = [pages.by_number[page] for page in set(pages.blocks.known[number].pages) if page in pages.by_number]
+    holders = pages.blocks.known[number].pages[:]
     live: set[int] = set()
     for start in range(0, len(holders), _PAGES_PER_READ):
-        some = holders[start : start + _PAGES_PER_READ]
+        some = [page for page in map(pages.look_at, set(holders[start : start + _PAGES_PER_READ])) if page is not None]
         packed = await pages.read_entries(some)
         for page in some:
-            if page.number not in pages.by_number:
+            if pages.look_at(page.number) is None:
                 continue
             if page.number not in packed:
                 return None
             for _, fields in page.live_slots(packed[page.number], 0, page.summary.count):
                 if fields[1] >> INDEX_BITS == number:
                     live.add(fields[1] & INDEX_MASK)
+        await asyncio.sleep(0)
     return live

@@ -37,6 +37,8 @@ MAX_COUNT: Final = 0xFFFF
 MAX_CLAIMANTS: Final = 0xFFFE
 
 _UNREAD: Final = Message("", b"", b"")
+_encode: Final = msgpack.Encoder().encode
+_decode_summary: Final = msgpack.Decoder(PageSummary).decode
 
 
 class Entry:
@@ -73,6 +75,14 @@ class Entry:
         self.address = 0
         self.is_paged_out = False
 
+    def expire_after(self, queue_ttl_ms: int) -> None:
+        """Or after its message's own time to live, if that is shorter. -1 is none."""
+        ttl_ms = self.message.ttl_ms
+        if queue_ttl_ms >= 0 and not 0 <= ttl_ms < queue_ttl_ms:
+            ttl_ms = queue_ttl_ms
+        if ttl_ms >= 0:
+            self.expires = self.stamp + ttl_ms
+
     def without_message(self) -> "Entry":
         """A copy of a stored entry."""
         copy = Entry(self.message, self.serial, self.stamp, self.cost, self.durable, self.gated)
@@ -84,18 +94,59 @@ class Entry:
         return copy
 
 
+class Run:
+    """Entries that are packed once, for the pages of many queues. It is good until the next commit is gathered."""
+
+    def __init__(self, blocks: Blocks, entries: list[Entry]) -> None:
+        self.count = len(entries)
+        self.size = sum([entry.size for entry in entries])
+        self.stamp = entries[0].stamp
+        self.expires = min([entry.expires for entry in entries if entry.expires], default=0)
+        self.durable = len([entry for entry in entries if entry.durable])
+        self.held: dict[int, int] = {}
+        parts = []
+        for entry in entries:
+            address = blocks.place(entry.serial, entry.message, entry.cost)
+            self.held[address >> INDEX_BITS] = self.held.get(address >> INDEX_BITS, 0) + entry.size + ENVELOPE_BYTES
+            parts.append(PACKED.pack(entry.serial, address, entry.size, entry.stamp, entry.expires, entry.durable))
+        self.packed = b"".join(parts)
+
+
 class Pages:
-    """The pages of all queues, with their blocks."""
+    """The pages of all queues, with their blocks.
+
+    A page that is wholly cold may be dormant: it is then only its summary's row, and still holds its blocks.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.blocks = Blocks(journal)
         self.by_number: dict[int, Page] = {}
+        self.dormant: dict[int, bytes] = {}
 
     def create(self, queue_id: int, priority: int) -> "Page":
         page = Page(self, self.journal.new_number(), PageSummary(queue_id, priority))
         page.packed = HEADER.pack(queue_id, priority)
+        self.by_number[page.number] = page
         return page
+
+    def make_dormant(self, page: "Page") -> None:
+        """Nobody may use this `Page` again."""
+        self.dormant[page.number] = page.flush()
+        del self.by_number[page.number]
+
+    def wake(self, number: int) -> "Page":
+        page = self.by_number[number] = _cold_page(self, number, _decode_summary(self.dormant.pop(number)))
+        return page
+
+    def dormant_summary(self, number: int) -> PageSummary:
+        return _decode_summary(self.dormant[number])
+
+    def look_at(self, number: int) -> "Page | None":
+        """Only to be read, as it is a copy of one that is dormant."""
+        if number in self.dormant:
+            return _cold_page(self, number, self.dormant_summary(number))
+        return self.by_number.get(number)
 
     async def read_entries(self, pages: list["Page"]) -> dict[int, bytes]:
         """Each page's packed entries by page number, leaving out the damaged."""
@@ -120,7 +171,7 @@ class Page:
         self.is_in_order = True  # else it holds transient entries that were paged out one by one, and is never cold
         self.marks: array[int] | None = None
         if summary.marks:
-            self.marks = _little_endian(array("I", summary.marks))
+            self.marks = marks_of(summary)
             summary.marks = b""
         # The `cold` live entries among the slots from `cursor` to `end`, less `skip`, are only on disk.
         self.cold = 0
@@ -130,9 +181,6 @@ class Page:
         self._changed: list[Entry] = []
         self._dirty = False
         self._grown = False
-        pages.by_number[number] = self
-        for block, size in summary.held.items():
-            pages.blocks.hold(block, number, size)
 
     def extend(self, entries: list[Entry]) -> None:
         """Store these entries and their messages. Called only while a commit is being gathered."""
@@ -160,7 +208,26 @@ class Page:
         summary.has_durable = summary.has_durable or durable > 0
         summary.has_transient = summary.has_transient or durable < len(entries)
         self._hold(block, held)
-        self._grow(parts)
+        self._grow(b"".join(parts), len(entries))
+
+    def extend_cold(self, run: Run) -> None:
+        """With entries that are only on disk from the start. No entry in memory may lie behind the cold ones."""
+        summary = self.summary
+        if not summary.count:
+            summary.stamp = run.stamp
+        if run.expires:
+            summary.expires = min(run.expires, summary.expires or run.expires)
+        summary.has_durable = summary.has_durable or run.durable > 0
+        summary.has_transient = summary.has_transient or run.durable < run.count
+        for block, size in run.held.items():
+            self._hold(block, size)
+        if not self.cold:
+            self.cursor = summary.count
+        self.cold += run.count
+        self.end = summary.count + run.count
+        self._dirty = True  # so it asks for no writer of its own
+        self._grow(self.packed + run.packed, run.count)
+        self._write()
 
     def adopt(self, serials: list[int], addresses: list[int], sizes: list[int], stamps: list[int]) -> None:
         """Point at messages that are stored already. Their entries are numbered on from `summary.expires`."""
@@ -175,7 +242,7 @@ class Page:
             held += sizes[at] + ENVELOPE_BYTES
         self._hold(block, held)
         summary.has_durable = True
-        self._grow(parts)
+        self._grow(b"".join(parts), len(serials))
 
     def mark_from(self, start: int, mark: int) -> int:
         """Gives it to the entries from this slot on that have none. Returns how many those are."""
@@ -186,15 +253,15 @@ class Page:
             self.touch()
         return len(slots)
 
-    def _grow(self, parts: list[bytes]) -> None:
-        """`parts` are the packed entries so far, and then each new one."""
-        summary, count = self.summary, len(parts) - 1
+    def _grow(self, packed: bytes, count: int) -> None:
+        """`packed` has the entries so far, and so many new ones."""
+        summary = self.summary
         if self.marks is not None:
             self.marks.extend([0] * count)
         summary.count += count
         summary.live += count
         summary.live_bytes -= ENVELOPE_BYTES * count
-        self.packed = b"".join(parts)
+        self.packed = packed
         self._grown = True
         self.touch()
 
@@ -218,7 +285,8 @@ class Page:
     def revive(self, slot: int, fields: Packed, message: Message, crashed_at_serial: int) -> Entry:
         serial, address, _, stamp, expires, durable = fields
         mark = 0 if self.marks is None else self.marks[slot]
-        entry = Entry(message, serial, stamp, memory_cost(message), durable, False)
+        # Gated, as it may have gone cold before its commit.
+        entry = Entry(message, serial, stamp, memory_cost(message), durable, True)
         entry.expires, entry.priority = expires, self.summary.priority
         entry.count, entry.claimant = mark & MAX_COUNT, mark >> 16
         entry.redelivered = entry.count > 0 or serial <= crashed_at_serial
@@ -270,6 +338,18 @@ class Page:
             self._dirty = True
             self._pages.journal.ride(self._write)
 
+    def flush(self) -> bytes:
+        """Write what has changed now. Returns the summary's row."""
+        self._write()
+        return self._summary_row()
+
+    def _summary_row(self) -> bytes:
+        summary = self.summary
+        summary.marks = b"" if self.marks is None else _little_endian(self.marks).tobytes()
+        row = _encode(summary)
+        summary.marks = b""
+        return row[:1] + row[1:]  # a copy, as the encoder's result keeps the room that it might have needed
+
     def _own_marks(self) -> "array[int]":
         if self.marks is None:
             self.marks = array("I", bytes(4 * self.summary.count))
@@ -305,6 +385,8 @@ class Page:
             self._release(block, size)
 
     def _write(self) -> None:
+        if not self._dirty:
+            return
         journal, summary = self._pages.journal, self.summary
         changed, self._changed, self._dirty = self._changed, [], False
         if summary.live <= 0:
@@ -319,9 +401,21 @@ class Page:
         if self._grown:
             self._grown = False
             journal.put(rows.PAGE_ENTRIES, self.number, self.packed)
-        summary.marks = b"" if self.marks is None else _little_endian(self.marks).tobytes()
-        journal.put(rows.PAGE_SUMMARY, self.number, msgpack.encode(summary))
-        summary.marks = b""
+        journal.put(rows.PAGE_SUMMARY, self.number, self._summary_row())
+
+
+def marks_of(summary: PageSummary) -> "array[int]":
+    return _little_endian(array("I", summary.marks))
+
+
+def has_claims(marks: "array[int]") -> bool:
+    return any(MAX_COUNT < mark < SETTLED for mark in set(marks))
+
+
+def _cold_page(pages: Pages, number: int, summary: PageSummary) -> Page:
+    page = Page(pages, number, summary)
+    page.cold, page.end = summary.live, summary.count
+    return page
 
 
 def _little_endian(marks: "array[int]") -> "array[int]":
@@ -331,31 +425,45 @@ def _little_endian(marks: "array[int]") -> "array[int]":
     return marks
 
 
-async def recover_pages(pages: Pages) -> dict[int, list[Page]]:
-    """Every queue's pages, oldest first and wholly cold, by queue id. Transient entries are dropped."""
-    decode = msgpack.Decoder(PageSummary).decode
-    summaries = {
-        number: None if payload is None else decode(payload)
-        for number, payload in pages.journal.scan(rows.PAGE_SUMMARY)
-    }
-    damaged = {number for number, summary in summaries.items() if summary is None}
+async def recover_pages(pages: Pages) -> dict[int, list[int]]:
+    """The numbers of every queue's pages, oldest first and all dormant, by queue id. Transient entries are dropped."""
+    by_queue: dict[int, list[int]] = {}
+    damaged: list[int] = []
+    unsound: list[int] = []
+    for number, payload in pages.journal.scan(rows.PAGE_SUMMARY):
+        if payload is None:
+            damaged.append(number)
+        elif _recover(pages, number, payload, by_queue).has_transient:
+            unsound.append(number)
     for number in damaged:
-        summaries[number] = await _rebuild_summary(pages, number)
+        if (summary := await _rebuild_summary(pages, number)) is not None:
+            pages.journal.put(rows.PAGE_SUMMARY, number, _encode(summary))
+            _recover(pages, number, _encode(summary), by_queue)
+            by_queue[summary.queue_id].sort()
+            unsound.append(number)
     # Every page must hold its blocks before any lets go, or a shared block would be deleted.
-    found = [Page(pages, number, summary) for number, summary in summaries.items() if summary is not None]
     pages.blocks.restore_sparse()
-    by_queue: dict[int, list[Page]] = {}
-    for page in found:
-        if page.number in damaged:
-            page.touch()
-        page.cold, page.end = page.summary.live, page.summary.count
-        if not page.summary.has_durable:
-            page.discard()
-        elif page.summary.has_transient:
+    for number in unsound:
+        page = pages.wake(number)
+        if page.summary.has_durable:
             await _drop_transient(pages, page)
+        else:
+            page.discard()
         if page.cold:
-            by_queue.setdefault(page.summary.queue_id, []).append(page)
-    return by_queue
+            pages.make_dormant(page)
+        else:
+            page.flush()
+            by_queue[page.summary.queue_id].remove(number)
+    return {queue_id: numbers for queue_id, numbers in by_queue.items() if numbers}
+
+
+def _recover(pages: Pages, number: int, payload: bytes, by_queue: dict[int, list[int]]) -> PageSummary:
+    summary = _decode_summary(payload)
+    pages.dormant[number] = payload
+    for block, size in summary.held.items():
+        pages.blocks.hold(block, number, size)
+    by_queue.setdefault(summary.queue_id, []).append(number)
+    return summary
 
 
 async def _drop_transient(pages: Pages, page: Page) -> None:

@@ -39,7 +39,8 @@ def seal(row: int, payload: bytes, protection: int = PLAIN) -> bytes:
 
 def unseal(row: int, data: bytes) -> bytes | None:
     """The payload of a plain row, or None if the row is damaged."""
-    return data[PREFIX_BYTES:] if protection_of(row, data) == PLAIN else None
+    payload = data[PREFIX_BYTES:]
+    return payload if data[1:PREFIX_BYTES] == xxh3_64_digest(payload, row) and data[0] == PLAIN else None
 
 
 def protection_of(row: int, data: bytes) -> int | None:

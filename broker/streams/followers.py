@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from broker.model.topics import TopicTrie, steps_of
-from broker.streams.agenda import Agenda
+from broker.runtime.agenda import Agenda
 from broker.streams.log import Log
 
 

@@ -23,13 +23,13 @@ from broker.model.stream_settings import (
     StreamInfo,
     StreamSettings,
 )
+from broker.runtime.agenda import Agenda
 from broker.runtime.backpressure import STORED_OVERHEAD
 from broker.runtime.context import Context
 from broker.store.dedup import DedupWindow
 from broker.store.runs import MOST_RUNS
 from broker.store.stream_chunks import Chunk, ChunkIndex
 from broker.streams import reading, search
-from broker.streams.agenda import Agenda
 from broker.streams.followers import Followers
 from broker.streams.log import Log
 from broker.streams.offsets import PRODUCER, READER, NamedOffsets

@@ -79,7 +79,7 @@ async def delete_vhost(call: Call) -> Response:
     # First, so that a crash midway leaves no values for a later vhost of this name. Clients may retain more meanwhile.
     count = await admin.clear_retained()
     call.site.authenticator.remove_vhost(vhost)
-    count += admin.clear() + await admin.clear_retained()
+    count += await admin.clear() + await admin.clear_retained()
     log.warning("user %r deleted the vhost %r; messages in it: %d", call.who.user, vhost, count)
     return await call.done()
 

@@ -153,7 +153,7 @@ class Call:
             rendered = (_picked(render(item), columns) for item in chosen)
             if len(chosen) <= MAX_PAGE_SIZE:
                 return json_response(list(rendered))
-            return _LongList(_json_list(rendered), media_type="application/json")
+            return LongAnswer(_json_list(rendered), media_type="application/json")
         page, size = _whole(query["page"]), _whole(query.get("page_size", str(_PAGE_SIZE)))
         if page < 1 or not 1 <= size <= MAX_PAGE_SIZE:
             reason = f"`page` counts from 1, and `page_size` is from 1 to {MAX_PAGE_SIZE}"
@@ -211,7 +211,7 @@ class Endpoints(list[Endpoint]):
         return add
 
 
-class _LongList(StreamingResponse):
+class LongAnswer(StreamingResponse):
     """It ends by itself, so nothing need watch for the client's leaving, which would load anyio's backend."""
 
     async def __call__(self, scope: types.Scope, receive: types.Receive, send: types.Send) -> None:

@@ -4,8 +4,10 @@ A single PUT and an entry of a definitions file have the same form, but for the 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -18,6 +20,7 @@ from adapters.http.errors import invalid, shown
 from adapters.transport.text import text_bytes
 from broker.inspect import views
 from broker.inspect.scope import Scope
+from broker.inspect.turns import VIEWED
 from broker.model.effective import check_equivalent, redeclared
 from broker.model.errors import Inequivalent, Reason, Refused
 from broker.model.header_match import MATCH_MODES
@@ -152,7 +155,9 @@ def check_may_permit(site: Site, scope: Scope, user: str, vhost: str) -> None:
 class Changes:
     """Declarations that take effect together. Each method that adds one checks it, and returns whether it is new.
 
-    `apply` cannot fail, so all of them happen or none. Nothing may be awaited between the first of them and `apply`.
+    Applying cannot fail, so all of them happen or none. Where turns of the loop pass between a check and its change,
+    what a client has done meanwhile stands: a name that it has taken is not declared, and what it has deleted is not
+    bound.
     """
 
     def __init__(self, site: Site, scope: Scope) -> None:
@@ -166,8 +171,19 @@ class Changes:
         self._exchanges: dict[tuple[str, str], ExchangeSettings] = {}  # by vhost and name, as is the next
         self._queues: dict[tuple[str, str], _Settings] = {}
         self._bindings: list[tuple[str, Binding]] = []
+        self._last: tuple[str, _Settings] = "", QueueSettings()
+        self._known: dict[tuple[str, str], int] = {}  # the numbers of those queues that existed
+        self.overtaken: list[tuple[str, str, str]] = []  # by kind, vhost and name: a client declared it otherwise first
 
     def apply(self) -> None:
+        for _ in self._steps():
+            pass
+
+    async def apply_in_turns(self) -> None:
+        """Still within one commit."""
+        await self._broker.workload.finish(self._steps())
+
+    def _steps(self) -> Iterator[None]:
         for name, vhost in self._vhosts.items():
             self._stored.set_vhost(name, vhost)
         for name, user in self._users.items():
@@ -176,15 +192,34 @@ class Changes:
             self._stored.set_rights(name, where, rights, self._scope.who.user)
         if self._vhosts:
             self._broker.serve({*self._site.authenticator.vhosts, *self._vhosts})
-        for (where, name), settings in (*self._exchanges.items(), *self._queues.items()):
-            self._broker.admin(where).define(name, settings)
-        for where, binding in self._bindings:
-            self._broker.admin(where).bind(binding)
+        defined = chain(self._exchanges.items(), self._queues.items())
+        for count, ((where, name), settings) in enumerate(defined, 1):
+            self._define(where, name, settings)
+            if not count % VIEWED:
+                yield None
+        for count, (where, binding) in enumerate(self._bindings, 1):
+            with suppress(Refused):
+                self._broker.admin(where).bind(binding)
+            if not count % VIEWED:
+                yield None
         # Last, since the end of a session can take an auto-delete queue or exchange with it.
         if self._vhosts:
             self._site.authenticator.enforce()
         elif self._users or self._rights:
             self._site.authenticator.enforce({*self._users, *(name for name, _ in self._rights)})
+
+    def _define(self, where: str, name: str, settings: ExchangeSettings | _Settings) -> None:
+        if where not in self._broker.served:
+            return
+        is_exchange = isinstance(settings, ExchangeSettings)
+        found = (views.exchange if is_exchange else views.queue_or_stream)(self._broker, where, name)
+        if found is None or (isinstance(found, views.QueueView) and found.number == self._known.get((where, name))):
+            self._broker.admin(where).define(name, settings)
+            return
+        try:
+            _check_same(name, settings, found.given, False)
+        except Refused:
+            self.overtaken.append(("exchange" if is_exchange else "queue", where, name))
 
     # Who may enter
 
@@ -279,15 +314,24 @@ class Changes:
         if before is not None:
             use = Use.NONE if found is None else found.use
             _check_same(what, settings, before, found is not None and found.is_from_file, use)
-            if isinstance(before, QueueSettings) and isinstance(settings, QueueSettings):
-                self._queues[form.vhost, name] = redeclared(before, settings)
+            if (
+                isinstance(before, QueueSettings)
+                and isinstance(settings, QueueSettings)
+                and (safer := redeclared(before, settings)) != before
+            ):
+                self._queues[form.vhost, name] = safer
+                if found is not None:
+                    self._known[form.vhost, name] = found.number
             return False
         _check_new_name("queue", name)
         if isinstance(settings, StreamSettings) and (fault := name_fault(name)):
             raise invalid(f"cannot declare {what}: {fault}")
         if isinstance(settings, QueueSettings):
             self._scope.check_dead_letters(form.vhost, name, settings)
-        self._queues[form.vhost, name] = settings
+        # Most are declared alike, and the settings are the most of what a long list takes.
+        if repr(arguments) != self._last[0] or settings != self._last[1]:
+            self._last = repr(arguments), settings
+        self._queues[form.vhost, name] = self._last[1]
         return True
 
     def binding(self, form: BindingForm) -> Binding:

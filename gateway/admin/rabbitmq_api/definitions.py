@@ -1,24 +1,26 @@
 """Export and import of definitions, of the whole site or of one vhost."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from email.parser import BytesParser
+from operator import attrgetter
 from typing import Any, Final, TypeVar
 
 from fastapi import Response
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from adapters.http.errors import Failure, invalid, json_response, shown
 from broker.inspect import views
 from broker.inspect.scope import OutOfScope
+from broker.inspect.turns import VIEWED, WORKED, in_turns, paced, sorted_in_turns
 from broker.model.errors import Refused
 from broker.model.names import RESERVED, SITE_BUFFERS, STOMP_SUBSCRIPTIONS
-from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, Binding, ExchangeType
+from broker.model.settings import BUILT_IN_EXCHANGES, QUORUM, ExchangeType
 from broker.model.x_arguments import EXCHANGE_ARGUMENTS, QUEUE_ARGUMENTS, STREAM_ARGUMENTS
 from gateway.admin.auth import AdminAuth
 from gateway.admin.rabbitmq_api import shapes
 from gateway.admin.rabbitmq_api.accounts import unsupported_in, warn_if_open
-from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, decode, reason_of
+from gateway.admin.rabbitmq_api.calls import Call, Endpoints, Json, LongAnswer, decode, reason_of
 from gateway.admin.rabbitmq_api.changes import (
     BindingForm,
     Changes,
@@ -62,9 +64,9 @@ class _Definitions(Struct):
     users: list[UserForm] = []
     permissions: list[PermissionForm] = []
     topic_permissions: list[TopicPermissionForm] = []
-    exchanges: list[ExchangeForm] = []
-    queues: list[QueueForm] = []
-    bindings: list[BindingForm] = []
+    exchanges: list[Raw] = []  # these three may be long, so they are decoded in turns
+    queues: list[Raw] = []
+    bindings: list[Raw] = []
     policies: list[_Other] = []
     parameters: list[_Other] = []
     global_parameters: list[_Other] = []
@@ -80,33 +82,17 @@ class _LeftOut(Struct):
 @endpoints.on("GET definitions", "GET definitions/{vhost}", needs=AdminAuth.admin_scope)
 async def export_definitions(call: Call) -> Response:
     site, scope, vhosts = call.site, call.scope, call.vhost_names()
-    lists: dict[str, list[Json]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
+    lists: dict[str, list[bytes]] = {"parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": []}
     for name in vhosts:
-        kept = {
-            view.name: view
-            for view in (*views.queues(site.broker, name), *views.streams_as_queues(site.broker, name))
-            if scope.has_queue(name, view.name) and not view.settings.exclusive
-            if not (view.name.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(site, name, view.name))
-        }
-        lists["queues"] += [shapes.queue_definition(kept[each]) for each in sorted(kept)]
-        lists["exchanges"] += [
-            shapes.exchange_definition(view)
-            for view in sorted(views.exchanges(site.broker, name), key=lambda view: view.name)
-            if view.name not in BUILT_IN_EXCHANGES and scope.has_exchange(name, view.name)
-        ]
-        bindings: list[Binding] = [view.binding for view in views.bindings(site.broker, name)]
-        lists["bindings"] += [
-            shapes.binding_definition(name, each)
-            for each in bindings
-            if (each.to_exchange or each.destination in kept) and scope.has_binding(name, each)
-        ]
+        kept: set[str] = set()
+        queues = await sorted_in_turns(views.listed(site.broker, name), attrgetter("name"))
+        lists["queues"] += await _encoded(call, _queues(call, name, queues, kept))
+        lists["exchanges"] += await _encoded(call, _exchanges(call, name))
+        lists["bindings"] += await _encoded(call, _bindings(call, name, kept))
     head = {"rabbit_version": FOLLOWED_VERSION, **versions()}
-    if "vhost" in call.path:
-        for entry in (entry for entries in lists.values() for entry in entries):
-            del entry["vhost"]
-        return json_response(head | lists)
-    if not scope.is_site_wide:  # it could not import vhosts or users again, and must not see hashes
-        return json_response(head | lists)
+    # A limited admin could not import vhosts or users again, and must not see hashes.
+    if "vhost" in call.path or not scope.is_site_wide:
+        return _export(head, lists)
     stored = site.authenticator.stored
     users = sorted(stored.users)  # those of the route file stay there, with their secrets
     who = {
@@ -116,7 +102,63 @@ async def export_definitions(call: Call) -> Response:
         "topic_permissions": list(shapes.stored_permissions(site, users, vhosts, True)),
         "global_parameters": [],
     }
-    return json_response(head | who | lists)
+    return _export(head | who, lists)
+
+
+# These give None for what they leave out, so that it counts toward a turn too.
+
+
+def _queues(call: Call, vhost: str, queues: list[views.Listed], kept: set[str]) -> Iterator[Json | None]:
+    """Adds the name of each to `kept`."""
+    for queue in queues:
+        name = queue.name
+        is_own = name.startswith(_NOT_EXPORTED) or shapes.is_link_buffer(call.site, vhost, name)
+        view = views.view_of(call.site.broker, queue) if not is_own and call.scope.has_queue(vhost, name) else None
+        if view is None or view.settings.exclusive:
+            yield None
+        else:
+            kept.add(name)
+            yield shapes.queue_definition(view)
+
+
+def _exchanges(call: Call, vhost: str) -> Iterator[Json | None]:
+    for name in sorted(views.exchange_names(call.site.broker, vhost)):
+        is_shown = name not in BUILT_IN_EXCHANGES and call.scope.has_exchange(vhost, name)
+        view = views.exchange(call.site.broker, vhost, name) if is_shown else None
+        yield None if view is None else shapes.exchange_definition(view)
+
+
+def _bindings(call: Call, vhost: str, kept: set[str]) -> Iterator[Json | None]:
+    for view in views.bindings(call.site.broker, vhost):
+        each = view.binding
+        is_shown = (each.to_exchange or each.destination in kept) and call.scope.has_binding(vhost, each)
+        yield shapes.binding_definition(vhost, each) if is_shown else None
+
+
+async def _encoded(call: Call, entries: Iterator[Json | None]) -> list[bytes]:
+    """Parts of a list in JSON, without its brackets."""
+    parts = []
+    async for some in in_turns(entries, VIEWED):
+        if found := [entry for entry in some if entry is not None]:
+            for entry in found if "vhost" in call.path else ():
+                del entry["vhost"]
+            parts.append(json.encode(found)[1:-1])
+    return parts
+
+
+def _export(head: Json, lists: dict[str, list[bytes]]) -> Response:
+    async def pieces() -> AsyncIterator[bytes]:
+        yield json.encode(head)[:-1]
+        for name, parts in lists.items():
+            yield b',"%s":[' % name.encode()
+            async for number, part in paced(enumerate(parts), 1):
+                yield b"," + part if number else part
+            yield b"]"
+        yield b"}\n"
+
+    if all(len(parts) <= 1 for parts in lists.values()):
+        return json_response(head | {name: Raw(b"[%s]" % b"".join(parts)) for name, parts in lists.items()})
+    return LongAnswer(pieces(), media_type="application/json")
 
 
 @endpoints.on("POST definitions", "POST definitions/{vhost}", body_limit=lambda _: MAX_DEFINITIONS)
@@ -129,12 +171,13 @@ async def import_definitions(call: Call) -> Response:
             await hash_password(site, user)
     reading = _Import(Changes(site, call.scope), only)
     reading.take_accounts(given)
-    reading.take_topology(given)
+    await reading.take_topology(given)
     reading.name_the_rest(given)
     left_out = reading.left_out
     if left_out and is_strict:
         raise invalid(f"nothing was imported, since {_summary(left_out)} cannot be", not_imported=left_out)
-    reading.changes.apply()
+    await reading.changes.apply_in_turns()
+    left_out += [_LeftOut(*each, "a client declared it otherwise meanwhile") for each in reading.changes.overtaken]
     warn_if_open(site)
     if not left_out:
         return await call.done()
@@ -169,9 +212,9 @@ class _Import:
         for topics in given.topic_permissions:
             self._try("topic_permission", topics.vhost, topics.user, self.changes.topic_permission, topics)
 
-    def take_topology(self, given: _Definitions) -> None:
+    async def take_topology(self, given: _Definitions) -> None:
         usual_types = {each.name: (each.metadata or each).default_queue_type for each in given.vhosts}
-        for exchange in given.exchanges:
+        async for exchange in _forms(given.exchanges, "exchanges", ExchangeForm):
             vhost, name = self._place(exchange), exchange.name
             if exchange.type not in _EXCHANGE_TYPES:
                 self._leave("exchange", vhost, name, f"there is no exchange type {shown(exchange.type)}")
@@ -180,7 +223,7 @@ class _Import:
             elif name:
                 self._try("exchange", vhost, name, self.changes.exchange, exchange)
                 self._name_arguments(exchange, frozenset(EXCHANGE_ARGUMENTS))
-        for queue in given.queues:
+        async for queue in _forms(given.queues, "queues", QueueForm):
             if usual_types.get(queue.vhost) == QUORUM and queue.durable and not queue.auto_delete:
                 queue.type = queue.type or QUORUM  # as RabbitMQ would make it, unless its arguments say otherwise
             vhost, name = self._place(queue), queue.name
@@ -189,7 +232,7 @@ class _Import:
             else:
                 self._try("queue", vhost, name, self.changes.queue, queue)
                 self._name_arguments(queue, _QUEUE_ARGUMENTS)
-        for binding in given.bindings:
+        async for binding in _forms(given.bindings, "bindings", BindingForm):
             vhost, name = self._place(binding), f"{binding.source} -> {binding.destination}"
             if self._missing & {
                 ("exchange", vhost, binding.source),
@@ -236,6 +279,18 @@ class _Import:
     def _leave(self, kind: str, vhost: str, name: str, reason: str) -> None:
         self.left_out.append(_LeftOut(kind, vhost, name, reason))
         self._missing.add((kind, vhost, name))
+
+
+async def _forms(entries: list[Raw], name: str, kind: type[F]) -> AsyncIterator[F]:
+    async for number, entry in paced(enumerate(entries), WORKED):
+        try:
+            form = decode(bytes(entry), kind)
+        except Failure as failure:
+            place = f" - at `$.{name}[{number}]"
+            cause, at, field = failure.text.rpartition(" - at `$")
+            raise invalid(cause + place + field if at else f"{failure.text}{place}`") from None
+        yield form
+    entries.clear()
 
 
 def _summary(left_out: list[_LeftOut]) -> str:

@@ -136,7 +136,7 @@ async def list_bindings(call: Call) -> Response:
     broker, listed = call.site.broker, list[BindingView]()
     for name in call.vhost_names():
         implicit = () if call.flag("declared_only") else _implicit(broker, name)
-        listed += await gathered(chain(implicit, views.bindings(broker, name)), READ)
+        listed += await gathered(chain(implicit, views.bindings(broker, name)), VIEWED)
     return await _listed(call, listed)
 
 

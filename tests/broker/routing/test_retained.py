@@ -222,7 +222,7 @@ async def test_retaining_one_value_writes_little_and_the_log_stays_short(rig):
 async def test_a_publisher_must_leave_the_turn_to_others_after_a_few_values():
     async with Rig(None) as rig:
         for number in range(200):
-            assert number > 100 or not rig.broker.workload.is_heavy
+            assert number > 50 or not rig.broker.workload.is_heavy
             retain(rig, b"%d" % number, b"1")
         assert rig.broker.workload.is_heavy
 

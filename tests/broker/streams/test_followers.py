@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from broker.model.settings import DedupSettings
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamLimits, StreamSettings
-from broker.streams.agenda import Agenda
+from broker.runtime.agenda import Agenda
 from broker.streams.consumers.model import NEVER, Acks
 from tests.broker.model.test_topics import matches, words
 from tests.broker.rig import Collector, message

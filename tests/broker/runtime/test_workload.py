@@ -1,0 +1,108 @@
+"""Work that is as long as something is large takes several turns, and one commit."""
+
+import asyncio
+
+import pytest
+
+from broker.model.settings import Binding, ExchangeSettings, ExchangeType, QueueSettings
+from broker.queues.subscription import ConsumeOptions, Outcome
+from broker.runtime.alarms import PER_TURN
+from broker.runtime.workload import PER_STEP
+from tests.broker.rig import Collector, Rig, message
+
+
+async def largest_step(rig, left):
+    """By how much `left()` falls in one turn at most, on its way to 0."""
+    largest, before = 0, left()
+    while before:
+        await asyncio.sleep(0)
+        rig.check()
+        largest, before = max(largest, before - left()), left()
+    return largest
+
+
+async def test_a_chore_that_fails_ends_the_site_with_nothing_of_it_committed():
+    def chore():
+        rig.declare("half")
+        yield
+        raise RuntimeError("a fault")
+
+    async with Rig(None) as rig:
+        await rig.stored()
+        rig.broker.workload.in_steps(chore())
+        assert str(await rig.broker.failure) == "a fault"
+        await rig.restart()
+        assert not rig.session.has_queue("half")
+
+
+async def test_an_exchange_with_very_many_bindings_is_gone_at_once_and_its_name_is_free():
+    async with Rig(None) as rig:
+        vhost, direct = rig.broker._vhosts["/"], ExchangeSettings(ExchangeType.DIRECT)
+        rig.session.declare_exchange("x", direct)
+        rig.declare("q")
+        rig.declare("other")
+        for number in range(3500):
+            rig.session.bind(Binding("x", "q" if number % 2 else "other", b"%d" % number))
+        await rig.stored()
+        old = vhost.exchanges["x"]
+        rig.session.delete_exchange("x")
+        assert rig.session.bindings_to("q") == []
+        rig.session.delete_queue("other")
+        rig.session.declare_exchange("x", direct)
+        rig.session.bind(kept := Binding("x", "q", b"3499"))
+        assert len(old.bindings) == 3500
+        assert await largest_step(rig, lambda: len(old.bindings)) <= 1000
+        await rig.stored()
+        assert rig.session.bindings_to("q") == [kept]
+        await rig.restart(hard=True)
+        assert rig.session.bindings_to("q") == [kept]
+
+
+async def test_very_many_exclusive_queues_go_a_part_at_a_time():
+    async with Rig(None) as rig:
+        queues, owner = rig.broker._vhosts["/"].queues, rig.broker.connect_site("/")
+        for _ in range(4 * PER_STEP):
+            owner.declare_queue("", QueueSettings(exclusive=True))
+        owner.close()
+        assert len(queues) == 3 * PER_STEP
+        assert await largest_step(rig, lambda: len(queues)) == PER_STEP
+
+
+async def test_so_do_the_queues_of_a_deleted_vhost():
+    async with Rig(None) as rig:
+        for number in range(3 * PER_STEP):
+            rig.declare(f"q{number}", fanout=True)
+        await rig.publish([1], exchange="amq.fanout")
+        queues = rig.broker._vhosts["/"].queues
+        clearing = asyncio.create_task(rig.broker.admin("/").clear())
+        assert await largest_step(rig, lambda: len(queues)) == PER_STEP
+        assert await clearing == 3 * PER_STEP
+        await rig.assert_empty()
+
+
+async def test_so_do_queues_that_expire_together():
+    async with Rig(None) as rig:
+        for number in range(5 * PER_TURN):
+            rig.declare(f"q{number}", unused_ms=3_600_000)
+        rig._skipped += 3601
+        assert await largest_step(rig, lambda: len(rig.broker._vhosts["/"].queues)) <= PER_TURN
+
+
+@pytest.mark.parametrize(("how", "count", "step"), [(Outcome.MODIFIED, 12_000, 5000), (Outcome.REJECTED, 2500, 1000)])
+async def test_very_many_unacknowledged_messages_come_back_in_parts_and_none_is_overtaken(how, count, step):
+    async with Rig(None) as rig:
+        rig.declare("dead")
+        rig.declare(dead_letter_exchange="", dead_letter_key=b"dead")
+        queue = rig.broker._vhosts["/"].queues["q"]
+        subscription = rig.session.subscribe("q", Collector(), ConsumeOptions())
+        await rig.publish(range(count))
+        await rig.until(lambda: queue.unsettled == count)
+        subscription.cancel()
+        rig.session.publish(message(count))
+        rig.session.subscribe("q", second := Collector(), ConsumeOptions(auto_ack=True))
+        subscription.settle(range(min(subscription.held), max(subscription.held)), how)
+        subscription.settle(list(subscription.held), how)
+        assert queue.unsettled == count - step
+        assert await largest_step(rig, lambda: queue.unsettled) <= step
+        await rig.until(lambda: not rig.depth())
+        assert await rig.drain("dead") + second.numbers == list(range(count + 1))
