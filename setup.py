@@ -18,13 +18,13 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # Compiled, a module keeps no exact annotations, so none of these may define a Struct that is decoded.
 HOT = {
     "broker/federation": "outbound reply_routes seen",
-    "broker/model": "clock effective header_match key_index memory_cost sender_headers topics",
-    "broker/queues": "backlog paged_fifo paging queue round_robin subscription",
-    "broker/routing": "exchange federate publish route_cache router",
-    "broker/runtime": "backpressure bodies context fair_share in_flight trace_log workload",
+    "broker/model": "clock effective groups header_match key_index memory_cost sender_headers topics",
+    "broker/queues": "backlog fan_out paged_fifo paging queue round_robin subscription",
+    "broker/routing": "exchange federate publish route_cache router vhost",
+    "broker/runtime": "agenda backpressure bodies context fair_share in_flight trace_log workload",
     "broker/session": "admin_session declare federation link_session login session streams",
     "broker/store": "blocks dedup dedup_segments fingerprint journal pages records rows tail",
-    "broker/streams": "agenda followers log reading stream",
+    "broker/streams": "followers log reading stream",
     "broker/streams/consumers": "consumer cursor member pending",
     "adapters/amqp": "content convert frames tables",
     "adapters/amqp/server": "connection consuming publishing unacked",
