@@ -16,7 +16,7 @@ MAX_FILTERS: Final = 10_000
 MAX_FILTER_BYTES: Final = 1 << 20
 
 _FEW_FILTERS: Final = 32
-_SHARE_PREFIX: Final = b"$share/"
+SHARE_PREFIX: Final = b"$share/"
 # No exchange can have such a name, so a message that names one was put in its queue by this adapter.
 ADDRESSED: Final = "amq.mqtt."
 
@@ -43,10 +43,10 @@ class SessionFilter:
         self.text = text
         self.no_local = no_local
         self.grant = Grant(qos, keeps_retain, (identifier,) if identifier else (), text)
-        self.is_shared = text.startswith(_SHARE_PREFIX)
+        self.is_shared = text.startswith(SHARE_PREFIX)
         topics = text
         if self.is_shared:
-            group, _, topics = text[len(_SHARE_PREFIX) :].partition(b"/")
+            group, _, topics = text[len(SHARE_PREFIX) :].partition(b"/")
             if not group or b"+" in group or b"#" in group:
                 raise ProtocolError(INVALID_FILTER, f"the filter {shown(text)} is not `$share/GROUP/FILTER`")
         _check_levels(text, topics)

@@ -22,8 +22,8 @@ class MqttServer:
         self._broker = broker
         self._started = broker.clock.now()
         self._registries: dict[str, SessionRegistry] = {}
-        for session in recall_sessions(broker):
-            self._find(session.vhost).restore(session)
+        for recalled in recall_sessions(broker):
+            self._find(recalled.vhost).restore(recalled)
         for key in broker.recall(SHARE_RECORD):
             vhost, queue = msgpack.decode(key, type=tuple[str, str])
             self._find(vhost).queues.restore_share(queue)

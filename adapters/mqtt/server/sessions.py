@@ -1,14 +1,14 @@
 """What a client's session holds between connections, how it is stored, and the queues in which its messages wait."""
 
-import asyncio
 import secrets
 from collections import Counter
-from typing import Final, Protocol
-from urllib.parse import quote
+from collections.abc import Iterator
+from typing import Final, NamedTuple, Protocol
+from urllib.parse import quote, unquote
 
 from msgspec import Struct, field, msgpack
 
-from adapters.mqtt.server.filters import SessionFilter, SessionFilters
+from adapters.mqtt.server.filters import SHARE_PREFIX, SessionFilter, SessionFilters
 from broker.api import Broker, LinkSession, Session
 from broker.model.message import Message
 from broker.model.names import MQTT_SESSIONS, MQTT_SHARES
@@ -73,12 +73,26 @@ def session_name(user: str, client_id: str) -> str:
     return f"{quote(user, safe='')}/{client_id}"
 
 
+def key_of(vhost: str, name: str) -> bytes:
+    """Of its records."""
+    return _fitted(msgpack.encode((vhost, name)))
+
+
+def user_of(key: bytes) -> str:
+    return unquote(_decode_key(key)[1].partition("/")[0])
+
+
+def _fitted(encoded: bytes) -> bytes:
+    """A copy, as the encoder's result keeps the room that it might have needed."""
+    return bytes(memoryview(encoded))
+
+
 class ClientSession:
     """An MQTT session: its filters, its queue and its unfinished messages, whether its client is connected or not."""
 
     __slots__ = (
-        "_broker", "_key", "connection", "filters", "has_ended", "is_persistent", "lifetime", "name", "queue",
-        "received", "sent_qos_2", "timer", "unacknowledged", "vhost",
+        "_broker", "connection", "filters", "has_ended", "is_persistent", "key", "lifetime", "name", "queue",
+        "received", "sent_qos_2", "unacknowledged", "vhost",
     )  # fmt: skip
 
     def __init__(self, broker: Broker, vhost: str, name: str, is_persistent: bool) -> None:
@@ -92,10 +106,9 @@ class ClientSession:
         self.sent_qos_2: dict[int, int] = {}  # the ids of ours, each with its serial or RELEASED
         self.unacknowledged: dict[int, int] = {}  # the id of each serial that was out at QoS 1 when the client left
         self.connection: SessionConnection | None = None
-        self.timer: asyncio.TimerHandle | None = None
         self.has_ended = False
         self._broker = broker
-        self._key = msgpack.encode((vhost, name))
+        self.key = key_of(vhost, name)
 
     def durable_queue_name(self) -> str:
         return MQTT_SESSIONS + self.name
@@ -104,15 +117,15 @@ class ClientSession:
         before, self.lifetime = self.lifetime, lifetime
         # Even a session that ends with its connection stores its will, or a crash would swallow it.
         if lifetime != before and (self.is_persistent or lifetime.will is not None or before.will is not None):
-            self._broker.remember(SESSION_RECORD, self._key, self._encode)
+            self._broker.remember(SESSION_RECORD, self.key, self.encode)
 
     def save(self) -> None:
         if self.is_persistent:
-            self._broker.remember(SESSION_RECORD, self._key, self._encode)
+            self._broker.remember(SESSION_RECORD, self.key, self.encode)
 
     def save_in_flight(self) -> None:
         if self.is_persistent:
-            self._broker.remember(IN_FLIGHT_RECORD, self._key, self._encode_in_flight)
+            self._broker.remember(IN_FLIGHT_RECORD, self.key, self._encode_in_flight)
 
     def erase(self) -> None:
         self.has_ended = True
@@ -120,7 +133,7 @@ class ClientSession:
         self.save()
         self.save_in_flight()
 
-    def _encode(self) -> bytes | None:
+    def encode(self) -> bytes | None:
         if self.has_ended or not (self.is_persistent or self.lifetime.will is not None):
             return None
         if not self.is_persistent:
@@ -129,7 +142,7 @@ class ClientSession:
             FilterRecord(each.text, each.grant.qos, each.no_local, each.grant.keeps_retain, sum(each.grant.identifiers))
             for each in self.filters.by_text.values()
         ]
-        return msgpack.encode(SessionRecord(self.lifetime, True, bool(self.queue), filters))
+        return _fitted(msgpack.encode(SessionRecord(self.lifetime, True, bool(self.queue), filters)))
 
     def _encode_in_flight(self) -> bytes | None:
         if self.has_ended or not (self.received or self.sent_qos_2):
@@ -137,27 +150,79 @@ class ClientSession:
         return msgpack.encode(InFlightRecord(self.received, self.sent_qos_2))
 
 
-def recall_sessions(broker: Broker) -> list[ClientSession]:
-    sessions: list[ClientSession] = []
+def _revive(broker: Broker, key: bytes, record: SessionRecord) -> ClientSession:
+    session = ClientSession(broker, *_decode_key(key), record.is_persistent)
+    session.key, session.lifetime = key, record.lifetime
+    session.queue = session.durable_queue_name() if record.has_queue else ""
+    for each in record.filters:
+        session.filters.add(SessionFilter(each.text, each.qos, each.no_local, each.keeps_retain, each.identifier))
+    return session
+
+
+class Sessions:
+    """One vhost's sessions. One whose client is away, with no message under way, is dormant: it is only its record."""
+
+    def __init__(self, broker: Broker, vhost: str) -> None:
+        self.awake: dict[bytes, ClientSession] = {}  # by key, as is the next
+        self._dormant: dict[bytes, bytes] = {}
+        self._dormant_filters = 0
+        self._broker = broker
+        self._vhost = vhost
+
+    def __contains__(self, name: str) -> bool:
+        key = key_of(self._vhost, name)
+        return key in self.awake or key in self._dormant
+
+    def __len__(self) -> int:
+        return len(self.awake) + len(self._dormant)
+
+    def all_keys(self) -> set[bytes]:
+        return {*self.awake, *self._dormant}
+
+    def filter_count(self) -> int:
+        return self._dormant_filters + sum([len(session.filters.by_text) for session in self.awake.values()])
+
+    def restore(self, key: bytes, value: bytes, record: SessionRecord) -> None:
+        self._dormant[key] = value
+        self._dormant_filters += len(record.filters)
+
+    def wake(self, key: bytes) -> ClientSession | None:
+        if (value := self._dormant.pop(key, None)) is not None:
+            record = _decode_session(value)
+            self._dormant_filters -= len(record.filters)
+            self.awake[key] = _revive(self._broker, key, record)
+        return self.awake.get(key)
+
+    def rest(self, session: ClientSession) -> None:
+        """For one whose client is away. It becomes dormant if it can."""
+        is_busy = session.received or session.sent_qos_2 or session.unacknowledged
+        if session.is_persistent and not is_busy and (value := session.encode()) is not None:
+            del self.awake[session.key]
+            self._dormant[session.key] = value
+            self._dormant_filters += len(session.filters.by_text)
+
+
+class Recalled(NamedTuple):
+    """A session of the last run."""
+
+    vhost: str
+    key: bytes
+    value: bytes
+    record: SessionRecord
+    in_flight: InFlightRecord | None
+
+
+def recall_sessions(broker: Broker) -> Iterator[Recalled]:
     records = broker.recall(IN_FLIGHT_RECORD)
     for key, value in broker.recall(SESSION_RECORD).items():
-        (vhost, name), record = _decode_key(key), _decode_session(value)
-        session = ClientSession(broker, vhost, name, record.is_persistent)
-        session.lifetime = record.lifetime
-        session.queue = session.durable_queue_name() if record.has_queue else ""
-        for each in record.filters:
-            session.filters.add(SessionFilter(each.text, each.qos, each.no_local, each.keeps_retain, each.identifier))
-        if key in records:
-            in_flight = _decode_in_flight(records.pop(key))
-            session.received, session.sent_qos_2 = in_flight.received, in_flight.sent_qos_2
-        sessions.append(session)
+        in_flight = _decode_in_flight(records.pop(key)) if key in records else None
+        yield Recalled(_decode_key(key)[0], key, value, _decode_session(value), in_flight)
     # Left by a damaged session record. A later session of that name would take new messages for repeats.
     for key in records:
         broker.remember(IN_FLIGHT_RECORD, key, lambda: None)
-    return sessions
 
 
-def share_queue(shared: SessionFilter) -> str:
+def share_queue(shared: SessionFilter | FilterRecord) -> str:
     return MQTT_SHARES + shared.text.decode().partition("/")[2]
 
 
@@ -188,8 +253,10 @@ class SessionQueues:
         """Someone has deleted the session's queue."""
         return bool(session.queue) and not self._site.has_queue(session.queue)
 
-    def restore(self, session: ClientSession) -> None:
-        self._members.update(share_queue(each) for each in session.filters.by_text.values() if each.is_shared)
+    def restore(self, record: SessionRecord) -> None:
+        for each in record.filters:
+            if each.text.startswith(SHARE_PREFIX):
+                self._members[share_queue(each)] += 1
 
     def restore_share(self, queue: str) -> None:
         """After all sessions."""
