@@ -5,15 +5,18 @@ import asyncio
 import pytest
 
 from broker.model.message import Message
+from broker.queues.fan_out import WIDE
 from tests.adapters.mqtt.server import raw
 from tests.fuzz import rig
 from tests.support import amqp
 
-QUEUES, COUNT = 200, 400
-ROUTES = (
-    "site: hub\nstore: memory\nshovels: {spread: {from: {queue: out}, to: {exchange: amq.topic}}}\nqueues:\n"
-    + "".join(f"  q{number}: {{bind: {{topic: '#'}}}}\n" for number in range(QUEUES))
-)
+# With fewer than WIDE queues, each copy is made at once.
+FEW, QUEUES, COUNT = WIDE - 1, 200, 400
+
+
+def routes(queues):
+    spread = "site: hub\nshovels: {spread: {from: {queue: out}, to: {exchange: amq.topic}}}\nqueues:\n"
+    return spread + "".join(f"  q{number}: {{bind: {{topic: '#'}}}}\n" for number in range(queues))
 
 
 def by_a_client(site):
@@ -30,7 +33,7 @@ def by_a_link(site):
 @pytest.mark.parametrize("send", [by_a_client, by_a_link])
 def test_no_turn_of_the_loop_makes_all_the_copies(send):
     async def run():
-        site = await rig.start(ROUTES)
+        site = await rig.start(routes(FEW) + "store: memory\n")
         session, steps = site.broker.connect_site("/"), []
         await asyncio.sleep(1)
         send(site)
@@ -41,11 +44,11 @@ def test_no_turn_of_the_loop_makes_all_the_copies(send):
         return max(after - before for before, after in zip([0, *steps], steps, strict=False))
 
     with rig.fresh_loop() as loop:
-        assert 1 < loop.run_until_complete(run()) * QUEUES < 17_000
+        assert 1 < loop.run_until_complete(run()) * FEW < 9000
 
 
 def test_a_pushed_burst_reaches_every_queue_in_order(make_site):
-    hub = make_site(ROUTES.replace("store: memory\n", ""))
+    hub = make_site(routes(QUEUES))
     edge = make_site(
         f"site: edge\nremotes: {{hub: 'crossdock://127.0.0.1:{hub.port('http')}'}}\n"
         "shovels: {up: {from: {queue: out}, to: {remote: hub, exchange: amq.topic}}}\nqueues: {out: {}}"
