@@ -37,6 +37,7 @@ from broker.store.sqlite.tail_file import TailFile
 
 log = logging.getLogger("crossdock.store")
 
+_LARGE_ROW_BYTES: Final = 512 << 10
 _ROWS_PER_STATEMENT: Final = 256
 _SHRINK_PAGES: Final = 256
 _TAIL_BYTES: Final = 16 << 20
@@ -240,7 +241,10 @@ class SqliteStore(Store):
             )
 
     def _apply(self, changes: list[tuple[int, bytes | None]]) -> None:
-        is_long = len(changes) > _ROWS_PER_STATEMENT
+        large = [(row, data) for row, data in changes if data is not None and len(data) > _LARGE_ROW_BYTES]
+        if large:
+            changes = [(row, data) for row, data in changes if data is None or len(data) <= _LARGE_ROW_BYTES]
+        is_long = len(changes) > _ROWS_PER_STATEMENT or bool(large)
         try:
             if is_long:
                 self._db.execute("BEGIN")
@@ -248,6 +252,10 @@ class SqliteStore(Store):
                 part = changes[start : start + _ROWS_PER_STATEMENT]
                 values = [value for change in part for value in change]
                 self._db.execute("INSERT INTO changes VALUES " + ",".join(["(?,?)"] * len(part)), values)
+            for row, data in large:  # SQLite would hold several copies of a value that a statement binds
+                self._db.execute("INSERT OR REPLACE INTO rows VALUES (?, zeroblob(?))", (row, len(data)))
+                with self._db.blobopen("rows", "data", row) as blob:
+                    blob.write(data)
             if is_long:
                 self._db.execute("COMMIT")
         finally:
