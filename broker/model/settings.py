@@ -151,6 +151,11 @@ class Binding(Struct, frozen=True, omit_defaults=True):
             raise Refused(Reason.DENIED, "operation not permitted on the default exchange")
 
 
+_MIB: Final = 1 << 20
+_IDLE_MEMORY: Final = 80 * _MIB
+_MEMORY_PER_MESSAGE: Final = 24  # for each byte of the largest
+
+
 class Limits(Struct, frozen=True):
     message_size: int = 16 << 20
     memory: int = 512 << 20
@@ -159,6 +164,19 @@ class Limits(Struct, frozen=True):
     connections: int | None = None
     mqtt_sessions: int = 100_000  # stored ones, in each vhost
     trace: int = 8 << 20  # the record of recent messages
+
+
+def usual_message_size(memory: int) -> int:
+    """The default for so much memory. A message is in memory several times over on its way to the store."""
+    return min(max((memory - _IDLE_MEMORY) // _MEMORY_PER_MESSAGE // _MIB, 1) * _MIB, Limits().message_size)
+
+
+def memory_for_messages_of(size: int) -> int:
+    return _IDLE_MEMORY + size * _MEMORY_PER_MESSAGE
+
+
+def usual_trace(memory: int) -> int:
+    return min(memory // 64, Limits().trace)
 
 
 class Federating(Struct, frozen=True, omit_defaults=True):

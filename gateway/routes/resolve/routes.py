@@ -5,7 +5,7 @@ from pathlib import Path
 
 from adapters.kinds import kind_of
 from adapters.transport.certificates import VerifyClient
-from broker.model.settings import Limits
+from broker.model.settings import Limits, memory_for_messages_of, usual_message_size, usual_trace
 from broker.store.encryption.settings import Encryption
 from broker.store.postgres.settings import Database, PostgresServer, schema_of
 from gateway.routes.model import Federation, Routes, Shovel, VhostRoutes
@@ -16,8 +16,9 @@ from gateway.routes.resolve.links import resolve_links
 from gateway.routes.resolve.listeners import resolve_listeners
 from gateway.routes.resolve.names import Names
 from gateway.routes.resolve.topology import resolve_topology
-from gateway.routes.schema.sections import RouteFile
+from gateway.routes.schema.sections import LimitsSection, RouteFile
 from gateway.routes.schema.store import StoreSection
+from gateway.routes.units import exact_size
 from gateway.routes.yaml.tree import YamlMap
 from gateway.routes.yaml.variables import beside
 
@@ -44,12 +45,24 @@ def resolve(tree: YamlMap, findings: Findings, *, is_complete: bool = False) -> 
         store=_store(file.store, file.place, names.site),
         users=users,
         is_open=is_open,
-        limits=Limits(**dict(file.limits or ())),
+        limits=_limits(file.limits),
         remotes=names.remotes,
         vhosts=_vhosts(names),
         auth=auth,
         encryption=_encryption(file.store),
     )
+
+
+def _limits(section: LimitsSection | None) -> Limits:
+    if section is None:
+        return Limits()
+    memory = section.memory
+    given = {name: value for name, value in dict(section).items() if value is not None}
+    limits = Limits(**{"message_size": usual_message_size(memory), "trace": usual_trace(memory)} | given)
+    if (needed := memory_for_messages_of(limits.message_size)) > memory:
+        cause = f"messages of {exact_size(limits.message_size)} can take the site past its `memory`"
+        section.warn(f"{cause}; lower this, or raise that to {exact_size(needed)}", "message_size")
+    return limits
 
 
 def _store(section: StoreSection | None, file: Position, site: str) -> Path | Database | None:

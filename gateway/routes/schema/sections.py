@@ -202,11 +202,12 @@ class UserSection(Section):
 
 
 class LimitsSection(Section):
-    message_size: Annotated[int, values.size(most=512 << 20)] = describe(
-        "The largest message, at most 512MiB.", _LIMITS.message_size
+    message_size: Annotated[int, values.size(most=512 << 20)] | None = describe(
+        "The largest message, at most 512MiB.",
+        otherwise="16MiB, or [less with little `memory`](memory.md#large-messages)",
     )
     memory: Annotated[int, values.size(least=128 << 20)] = describe(
-        "The [memory budget](storage.md#limits-and-back-pressure), at least 128MiB.", _LIMITS.memory
+        "The most [memory](memory.md) that the process takes, at least 128MiB.", _LIMITS.memory
     )
     disk_free: Annotated[int, values.size(least=0)] = describe("The disk space to leave free.", _LIMITS.disk_free)
     buffer: Size | None = describe(
@@ -219,8 +220,9 @@ class LimitsSection(Section):
     mqtt_sessions: Count = describe(
         "The most stored MQTT sessions in each vhost. Further ones are refused.", _LIMITS.mqtt_sessions
     )
-    trace: Annotated[int, values.size(least=128 << 10)] = describe(
-        "The memory for the [record of recent messages](trace.md), beside `memory`.", _LIMITS.trace
+    trace: Annotated[int, values.size(least=128 << 10)] | None = describe(
+        "The part of `memory` for the [record of recent messages](trace.md).",
+        otherwise="A 64th of `memory`, up to 8MiB",
     )
 
 

@@ -13,6 +13,7 @@ from broker.model.settings import (
     Overflow,
     QueueSettings,
 )
+from gateway.routes import loader
 from gateway.routes.model import Role, Serve, User
 
 USERS = "users: {u: {password: p}}\n"
@@ -94,6 +95,19 @@ def test_users_and_limits(folder):
         """)
     assert routes.users == {"u": User("u", "p", Role.MONITOR, ("v", "/"), ("plant-*",))}
     assert routes.limits == Limits(message_size=1 << 20, memory=1 << 30, disk_free=0, buffer=5_000_000)
+
+
+@pytest.mark.parametrize(("memory", "message_size", "trace"), [(128, 2, 2), (256, 7, 4), (512, 16, 8), (4096, 16, 8)])
+def test_defaults_follow_the_memory(folder, memory, message_size, trace):
+    limits = folder.load(f"limits: {{memory: {memory}MiB}}").limits
+    assert (limits.message_size, limits.trace) == (message_size << 20, trace << 20)
+
+
+def test_messages_too_large_for_the_memory_are_warned_of(tmp_path):
+    (file := tmp_path / "routes.yaml").write_text("limits: {memory: 128MiB, message_size: 16MiB}")
+    report = loader.check(file)
+    assert report.routes.limits.message_size == 16 << 20
+    assert ["raise that to 464MiB" in str(warning) for warning in report.warnings] == [True]
 
 
 def test_remotes(folder):
