@@ -23,6 +23,7 @@ from broker.routing.retained_copies import RetainedCopy
 from broker.routing.retained_search import RetainedSearch
 from broker.runtime.alarms import Alarms
 from broker.runtime.in_flight import InFlightShare
+from broker.runtime.output_room import LARGE_BODY, OutputRoom, SharedBody
 from broker.runtime.token_bucket import TokenBucket
 from broker.session.admin_session import AdminSession
 from broker.session.federation import Arrivals, Departures

@@ -8,6 +8,8 @@ from typing import Final, Protocol
 from broker.model.settings import Limits
 from broker.runtime.bodies import Bodies
 from broker.runtime.in_flight import InFlight
+from broker.runtime.output_room import OutputRoom
+from broker.runtime.overhead import Overhead
 from broker.store.journal import Journal
 
 log = logging.getLogger("crossdock.flow")
@@ -16,13 +18,14 @@ STORED_OVERHEAD: Final = 150  # what a message takes in the store beside its bod
 _SHARES: Final = 4
 
 _MIB: Final = 1 << 20
-# The interpreter, its libraries and the store's cache.
+# The interpreter, its libraries and the caches, at their largest. A site that is measured to take more gets less.
 _BASELINE: Final = 100 * _MIB
 # What is rationed below the disk limit. Its last quarter is for links, so that two full sites can drain each other.
 _LINK_RESERVE: Final = 128 * _MIB
 _FULL_PAUSE_SECONDS: Final = 0.25
 
-_LEAST_DEDUP_ROOM: Final = 24 * _MIB
+_LEAST_DEDUP_ROOM: Final = 8 * _MIB
+_BACKLOG_WHEN_FULL: Final = 16 << 10
 _DISK_FULL: Final = "the disk is full"
 _LOW_ON_DISK: Final = "low on disk"
 _LOW_ON_MEMORY: Final = "low on memory"
@@ -100,6 +103,8 @@ class Backpressure:
         self.in_transactions = 0  # the cost of what AMQP's open transactions are to publish
         self.bodies = Bodies()
         self.in_flight = InFlight()
+        self.output = OutputRoom()
+        self.input_held: Callable[[], int] = int  # of clients' unfinished messages; their transport sets it
         self.disk_shares = DiskShares()
         self.shortage = ""  # what the site lacks, whoever has to wait for it
         self.is_disk_tight = False  # it will soon be low, so nothing is kept that need not be
@@ -113,13 +118,19 @@ class Backpressure:
         self.throttled: dict[Callable[[], None], int] = {}
         self._resident_after_shedding = 0
         self._set_aside = 0
+        self.measure: Callable[[], int] = int  # the resident size of the process, or 0 if it is not known
+        self.overhead = Overhead()
         self.set_limits(limits)
         journal.on_room_changed = self.check
 
     def set_limits(self, limits: Limits) -> None:
         self._limits = limits
+        self.output.size = max((limits.memory - 64 * _MIB) // 8, 8 * _MIB)
+        self.transaction_room = min(limits.memory // 4, max(limits.memory - _BASELINE, 0) // 3)
+        self.input_bytes = max((limits.memory - 64 * _MIB) // 16, 2 * _MIB)
         self.dedup_room = max((limits.memory - _BASELINE) * 2 // 5, _LEAST_DEDUP_ROOM)
-        self._usable: int = max(limits.memory - _BASELINE - self._set_aside, limits.memory // 4)
+        self._planned = max(limits.memory - _BASELINE - self._set_aside, limits.memory // 4)
+        self._usable: int = self._affordable()
         self._scarce = int(self._usable * 0.6)  # from here on, nothing is kept that could stay on disk
         self.message_room = int(self._usable * 0.7)  # publishers wait once messages take more
         self._link_room = int(self._usable * 0.85)  # links too
@@ -132,7 +143,7 @@ class Backpressure:
 
     @property
     def retained_room(self) -> int:
-        return self._usable // 4 - self.retained
+        return self._planned // 4 - self.retained
 
     def set_aside(self, dedup_bytes: int) -> None:
         """What dedup ids take, messages cannot."""
@@ -173,6 +184,7 @@ class Backpressure:
             self._shed()
 
     def check(self) -> None:
+        self._follow_process()
         if self.resident > self._usable // 2:
             self._shed()
         self._resident_after_shedding = min(self._resident_after_shedding, self.resident)
@@ -187,6 +199,17 @@ class Backpressure:
         if self.disk_shares.cause or before != (self.shortage, self.blocked, self.links_blocked):
             for watcher in list(self.watchers):
                 watcher()
+
+    def _affordable(self) -> int:
+        overhead = self.overhead
+        return min(self._planned, overhead.room_for_messages(self._limits.memory)) if overhead.latest else self._planned
+
+    def _follow_process(self) -> None:
+        if measured := self.measure():
+            counted = self.resident + self._journal.store.memory_bytes() + self.output.used
+            self.overhead.note(max(measured - counted, 1), self._journal.clock.now())
+            if abs(self._affordable() - self._usable) > self._usable // 16:
+                self.set_limits(self._limits)
 
     def _judge(self) -> None:
         free, stored = self._journal.store.free_bytes(), self._journal.store.memory_bytes()
@@ -208,6 +231,9 @@ class Backpressure:
             links_blocked = "" if left > 0 else shortage
             if stored:
                 rationed, for_links = shortage, left
+        if not shortage and self.overhead.is_full(self._limits.memory):  # each message on disk takes a little memory
+            shortage = rationed = _LOW_ON_MEMORY
+            for_publishers = for_links = _SHARES * _BACKLOG_WHEN_FULL
         if rationed:
             self.disk_shares.begin(rationed, for_publishers, for_links)
         elif not links_blocked:

@@ -88,6 +88,8 @@ def _import_everything() -> None:
             importlib.import_module(name)
     with contextlib.suppress(Exception):
         _fill_caches()
+    with contextlib.suppress(ImportError):  # a fork has every module, so its size says nothing about a site's
+        importlib.import_module("gateway.node.memory_gauge").STATM = ""
     gc.freeze()
     gc.enable()
 
