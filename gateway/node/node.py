@@ -29,6 +29,7 @@ from gateway.links.plan import LinkPlan
 from gateway.links.renames import Renames
 from gateway.listeners.manager import Listeners, MakeWeb, make_servers
 from gateway.listeners.sockets import CannotListen, PendingListeners, describe, tls_acceptor
+from gateway.node.memory_gauge import watch_memory
 from gateway.node.open_store import RunOptions, acquire, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
@@ -102,6 +103,7 @@ class Node:
             mark_owner(routes.store, options.file)
         applied, reloader = await self._start(broker, store, authenticator, pending, parts)
         parts.callback(tune_process(broker))
+        parts.callback(watch_memory(broker))
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
         self._reloader = reloader
