@@ -343,7 +343,7 @@ class Queue:
 
     async def get(self, subscription: Subscription, limit: int) -> list[Entry]:
         """Hand up to `limit` waiting messages to a subscription that is not in the round robin."""
-        journal, backlog = self._context.journal, self.backlog
+        journal, backlog, output = self._context.journal, self.backlog, self._backpressure.output
         self.last_used, backlog.is_polled = self._context.clock.now(), True
         while True:
             while self._returning:
@@ -352,13 +352,21 @@ class Queue:
             if not backlog.count:
                 return []
             fifo, now = backlog.most_urgent(), self._context.clock.now()
-            entries = backlog.take(fifo, limit, _COST_PER_TURN, now, journal.committed_serial)
+            if output.is_tight() and (room := self._room_for_first(fifo)) is not None:
+                await room
+                continue
+            limit = 1 if output.is_tight() else limit
+            entries = backlog.take(fifo, limit, output.batch(), now, journal.committed_serial)
             if entries:
                 self._hand_over(subscription, entries)
                 self._note_delivery(subscription, entries)
                 self.wake()
                 return entries
             await (journal.committed() if fifo.peek() else asyncio.shield(backlog.load(fifo)))
+
+    def _room_for_first(self, fifo: PagedFifo) -> "asyncio.Future[None] | None":
+        first = fifo.peek()
+        return None if first is None else self._backpressure.output.wait(first.message.body)
 
     def offer(self, subscription: Subscription) -> None:
         self.consumers.offer(subscription)
@@ -504,7 +512,7 @@ class Queue:
         self._run(woken_at)
 
     def _dispatch(self, now: int) -> list[Subscription]:
-        backlog, journal = self.backlog, self._context.journal
+        backlog, journal, output = self.backlog, self._context.journal, self._backpressure.output
         budget, allowance = _COST_PER_TURN, self._backpressure.delivery_allowance()
         batches: dict[Subscription, list[Entry]] = {}
         while backlog.count and not self._returning and (turn := self.consumers.turn(allowance)) is not None:
@@ -513,6 +521,12 @@ class Queue:
                 break
             subscription, limit = turn
             fifo = backlog.most_urgent()
+            if not subscription.claimant:  # a link has a budget of its own, and an MQTT session asks as it sends
+                budget = min(budget, output.batch())
+                if output.is_tight():
+                    first, limit = fifo.peek(), 1
+                    if first is not None and output.must_wait(first.message.body, self.wake):
+                        break
             committed = _EVERYTHING if subscription.claimant else journal.committed_serial
             entries = backlog.take(fifo, limit, min(budget, allowance - subscription.cost), now, committed)
             if entries:

@@ -62,6 +62,7 @@ class StreamReader:
         self.is_open = True
         self._per_turn = _PER_TURN
         self._drops = context.drops
+        self._output = context.backpressure.output
         self._host = host
         self._consumer = consumer
         self._kind = kind
@@ -93,6 +94,7 @@ class StreamReader:
             self.stream.watchers.discard(self._woken.set)
             self.stream.deletion_watchers.discard(self._woken.set)
             self.stream.readers.discard(self._describe)
+            self._output.waiting.pop(self._woken.set, None)
             self._host.forget(self)
             self._end_turn()
             self._woken.set()
@@ -133,13 +135,15 @@ class StreamReader:
         return self._is_paused and self._host.next_reader is not self
 
     def _room(self) -> int:
-        if self._must_wait() or self.credit <= 0 or not self.is_open:
+        if self._must_wait() or self.credit <= 0 or not self.is_open or self._woken.set in self._output.waiting:
             return 0
         return min(self.credit, self._host.room(self._woken.set), self._per_turn)
 
     async def _read(self, room: int) -> None:
-        batch = await self.stream.read(self.position, room, max_bytes=_BYTES_PER_TURN)
+        batch = await self.stream.read(self.position, room, max_bytes=min(self._output.batch(), _BYTES_PER_TURN))
         if not self.is_open or self.stream.is_deleted or self._must_wait() or self.credit < len(batch.entries):
+            return
+        if batch.entries and self._output.must_wait(batch.entries[0].message.body, self._woken.set):
             return
         self._end_turn()
         self._served_at = moment()
