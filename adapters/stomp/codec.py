@@ -118,6 +118,10 @@ class Decoder:
         self._length = -1
         self._body = bytearray()
 
+    def progress(self) -> tuple[int, int]:
+        """The bytes that it keeps of an unfinished body, and those that are known to follow."""
+        return (0, 0) if self.unfinished is None else (len(self._body), max(self._length - len(self._body), 0))
+
     def read(self, data: bytes, start: int) -> Frame | None:
         """The next frame, or None if `data` ends first. Heartbeats are skipped, and `content-length` is taken off."""
         frame = self.unfinished
