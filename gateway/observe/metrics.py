@@ -29,7 +29,7 @@ _PREFIX: Final = "crossdock_"
 
 T = TypeVar("T")
 _MOST_CAUSES: Final = 64
-_FAMILIES_IN_A_TURN: Final = 8
+_FAMILIES_IN_A_TURN: Final = 2
 # Present from the start, or the first of them would not show as a rise.
 _LOSSES: Final = ("damaged", "expired", "maxlen")
 
@@ -218,6 +218,8 @@ async def scrape(broker: Broker, health: Health, counts: QueueCounts, backup_at:
     _add_site(sheet, broker, seen)
     _add_traffic(sheet, broker, seen, counts)
     _add_capacity(sheet, seen)
+    sheet.add("client_input_bytes", "What clients have sent of unfinished messages.", broker.backpressure.input_held())
+    sheet.add("client_output_bytes", "What waits to be sent to clients.", broker.backpressure.output.used)
     await _add_things(sheet, seen, queues)
     windows = Tally(
         "dedup",

@@ -53,6 +53,7 @@ _PASSING: Final = {
     "not retained": "raise `limits.memory`, or clear some retained messages",
     "session backlog full": "let the device connect more often, or raise `limits.buffer`",
     "perhaps removed before it was read": "raise the stream's retention",
+    "stalled while others waited for memory": "see why the client hangs, or raise `limits.memory`",
     "invalid subject": "check the publisher's subjects",
     "publisher left while blocked": "let publishers wait for a confirm",
     "sent on a closed link": "let publishers wait for a confirm",
