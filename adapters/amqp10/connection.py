@@ -32,6 +32,7 @@ _CLOSE: Final = b"\0\x53\x18"  # searched for, since after an error the frames a
 _ENDINGS: Final = (frames.DETACH, frames.END, frames.CLOSE)
 _CONDITIONS: Final = {
     CloseReason.SILENT: "resource-limit-exceeded",
+    CloseReason.STALLED: "resource-limit-exceeded",
     CloseReason.EXPIRED: "unauthorized-access",
     CloseReason.REVOKED: "unauthorized-access",
 }

@@ -73,14 +73,16 @@ class ConsumerLink(AmqpLink):
     def deliver(self, entries: list[Entry]) -> None:
         for entry in entries:
             message = entry.message
-            self._add(entry.serial, from_message(message, _route(message), entry.count, not entry.redelivered))
+            self._add(
+                entry.serial, from_message(message, _route(message), entry.count, not entry.redelivered), message.body
+            )
         self._write()
 
     def deliver_from_stream(self, entries: list[StreamEntry]) -> None:
         for entry in entries:
             annotations = _route(entry.message)
             annotations["x-stream-offset"] = entry.sequence - 1
-            self._add(entry.sequence, from_message(entry.message, annotations))
+            self._add(entry.sequence, from_message(entry.message, annotations), entry.message.body)
         self._write()
 
     def refresh(self) -> None:
@@ -143,14 +145,14 @@ class ConsumerLink(AmqpLink):
         # No more than the session's window at a time, or the other links would wait behind all of this one's credit.
         return 0 if is_stuck else min(self.credit, self.context.room, UNLIMITED - 1)
 
-    def _add(self, serial: int, payload: bytes) -> None:
+    def _add(self, serial: int, payload: bytes, body: bytes) -> None:
         if self._too_large or 0 < self._max_size < len(payload):
             self._too_large = self._too_large or len(payload)
             self._follow_up_soon()
             return
         self.count, self.credit = (self.count + 1) & SERIAL, max(self.credit - 1, 0)
         self._unwritten, self._tries = self._unwritten + 1, 0
-        self.context.add(self, serial, payload, self._is_settled)
+        self.context.add(self, serial, payload, self._is_settled, body)
 
     def _settle_sent(self) -> None:
         if self._sent_settled:

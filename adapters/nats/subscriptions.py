@@ -8,7 +8,8 @@ from adapters.nats import codec
 from adapters.nats.convert import from_message
 from adapters.nats.subjects import is_plain, to_key, to_subject
 from adapters.transport.connection import Connection
-from broker.api import LiveSubscription, Session
+from adapters.transport.outbox import Sliced
+from broker.api import LARGE_BODY, LiveSubscription, Session
 from broker.model.drops import Drops
 from broker.model.message import Message
 from broker.model.properties import NATS
@@ -118,11 +119,14 @@ class Subscriptions:
     def deliver(self, subscription: Subscription, message: Message) -> bool:
         if subscription.count == subscription.limit or (self.muted_sender and message.sender == self.muted_sender):
             return False
-        if self._connection.is_overflowing():
+        if self._connection.is_overflowing(message.body):
             self._drop_for(subscription)
             return False
         context = self._context
-        if message.format == NATS and not message.properties and not message.amended:
+        if len(message.body) >= LARGE_BODY:
+            out = from_message(message)
+            self._connection.send_sliced(self._sliced(subscription, out.subject, out.reply, out.headers, out.body))
+        elif message.format == NATS and not message.properties and not message.amended:
             key, body = message.key, message.body
             if key != subscription.key or not subscription.head:
                 subscription.key, subscription.head = key, b"MSG %b %b " % (to_subject(key), subscription.sid)
@@ -162,6 +166,10 @@ class Subscriptions:
             self.unsubscribe(to.sid, 0)
         return codec.encode_message(subject, to.sid, reply, headers if self.takes_headers else b"", body)
 
+    def slice_for(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> Sliced | None:
+        """Likewise, for a large body."""
+        return self._sliced(to, subject, reply, headers, body) if self.encode_for(to, b"", b"", b"", b"") else None
+
     def tell_no_responders(self, reply: bytes) -> None:
         for subscription in self.matching(reply)[:1]:
             self._connection.send(self.encode_for(subscription, reply, b"", _NO_RESPONDERS, b""))
@@ -174,6 +182,12 @@ class Subscriptions:
             self.watcher.unsubscribed(subscription)
         self._by_sid.clear()
         self._by_pattern, self._stem = TopicTrie(), b""
+
+    def _sliced(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> Sliced:
+        block, line = headers if self.takes_headers else b"", b" ".join(filter(None, (subject, to.sid, reply)))
+        size = len(block) + len(body)
+        head = b"HMSG %b %d %d\r\n%b" % (line, len(block), size, block) if block else b"MSG %b %d\r\n" % (line, size)
+        return Sliced(self._connection.output_room, head, body, b"\r\n")
 
     def _forget(self, subscription: Subscription) -> None:
         subscription.limit = subscription.count
@@ -193,7 +207,7 @@ class Subscriptions:
 
     def _close_if_stuck(self) -> None:
         self._stuck_check = None
-        if not self._has_had_room and self._connection.is_overflowing():
+        if not self._has_had_room and self._connection.is_congested and self._connection.is_overflowing():
             self._connection.send(codec.encode_error("Slow Consumer"))
             self._connection.close(f"it is a slow consumer, and had no room for a message in {STUCK_SECONDS:g} s")
 

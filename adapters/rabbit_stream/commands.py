@@ -22,7 +22,8 @@ from adapters.rabbit_stream.handshake import Handshake
 from adapters.rabbit_stream.publishing import Publishers
 from adapters.transport.connection import Connection
 from adapters.transport.log_limit import LimitedLog
-from broker.api import CancelReason, Session, Stream, Streams
+from adapters.transport.outbox import apart
+from broker.api import LARGE_BODY, CancelReason, Session, Stream, Streams
 from broker.model.errors import Reason, Refused
 from broker.model.settings import Declaration
 from broker.model.stream_settings import (
@@ -72,7 +73,7 @@ class ChunkSubscription:
         self._room = frame_max - CHUNK_OVERHEAD
         self._failed = failed
         self._credit = 0
-        self._chunks: list[bytes] = []  # between `_fit` and `deliver`
+        self._chunks: list[tuple[bytes, bytes]] = []  # between `_fit` and `deliver`, each with any large body apart
 
     def read(self, streams: Streams, stream: str, start: Start, label: str) -> None:
         self.reader = streams.read(stream, start, self, "stream", label)
@@ -91,8 +92,8 @@ class ChunkSubscription:
     def deliver(self, entries: list[StreamEntry]) -> None:
         chunks, self._chunks = self._chunks, []
         self._credit -= len(chunks)
-        for each in chunks:
-            self._connection.send(each)
+        for head, body in chunks:
+            self._connection.send_large(head, body) if body else self._connection.send(head)
         self._connection.flush()  # so that a full socket stops the connection's next reader
         self.regulate()
 
@@ -116,7 +117,9 @@ class ChunkSubscription:
                     break
                 messages.append(data)
                 taken += 1
-            self._chunks.append(chunk(self._number, first.sequence - 1, first.time_us // 1000, messages))
+            whole = chunk(self._number, first.sequence - 1, first.time_us // 1000, messages)
+            body = entries[taken - 1].message.body
+            self._chunks.append(apart(whole, body) if len(body) >= LARGE_BODY else (whole, b""))
         return taken
 
 

@@ -12,9 +12,10 @@ from adapters.rabbit_stream.convert import to_message
 from adapters.transport.connection import Connection
 from broker.api import Broker, PublishResult, Session, Stream
 from broker.model.errors import Reason, Refused
+from broker.model.settings import usual_message_size
 
 _MOST_OWED: Final = 100_000  # answers that wait for a commit; beyond this, parsing waits too
-_UNPACKED_BYTES: Final = 16 << 20  # of one frame's batches
+_UNPACKED_BYTES: Final = 16 << 20  # of one frame's batches, or less with little memory
 _MESSAGE_COST: Final = 100
 _COST_PER_TURN: Final = 1 << 20
 
@@ -65,6 +66,10 @@ class Publishers:
         else:
             self._append(number, publisher, entries)
 
+    def _most_unpacked(self) -> int:
+        limits = self._broker.limits
+        return min(max(limits.message_size, usual_message_size(limits.memory)), _UNPACKED_BYTES)
+
     def _obstacle(self, stream: Stream) -> str:
         return self._broker.backpressure.disk_shares.obstacle([stream], False)
 
@@ -74,7 +79,7 @@ class Publishers:
             self._refuse_all(number, entries, Code.NO_STREAM)
             return
         key, taken, errors = stream.name.encode(), list[int](), list[tuple[int, Code]]()
-        spare_bytes, spare_messages, refused = _UNPACKED_BYTES, MAX_ENTRIES, 0
+        spare_bytes, spare_messages, refused = self._most_unpacked(), MAX_ENTRIES, 0
         for publishing_id, content in entries:
             try:
                 if isinstance(content, SubBatch):

@@ -7,6 +7,8 @@ from typing import Any, Final, Protocol
 
 from adapters.transport.connections import CloseReason, Connections
 from adapters.transport.heartbeat import Silence
+from adapters.transport.input_room import FREE_BYTES, InputShare
+from adapters.transport.outbox import PART_COST, Cut, Outbox, Sliced, slice_bytes
 from broker.api import Login, Peer, Session
 
 log = logging.getLogger("crossdock.clients")
@@ -21,13 +23,15 @@ _POSTPONED_BYTES: Final = 1 << 20
 _POSTPONED_OVERHEAD: Final = 600
 # A peer that asks for this much more while it reads nothing is not read from either.
 _UNREAD_ANSWER_BYTES: Final = 16 << 20
+_LEAST_UNREAD_ANSWER_BYTES: Final = 16 << 10  # however short the room for output is
 
 
 class Transport(Protocol):
     """A TCP transport or a WebSocket. It calls the `Connection`'s methods that are marked for it."""
 
     def write_all(self, parts: list[bytes]) -> None: ...
-    def unsent(self) -> int: ...
+    def write_slice(self, data: bytes, message: Sliced, is_first: bool) -> None: ...
+    def unreceived(self) -> int: ...
     def set_reading(self, on: bool) -> None: ...
     def close(self) -> None:
         """After what was written has gone out."""
@@ -42,6 +46,7 @@ class Handler(Protocol):
         """Act on the whole frames at the start of `data` and return the bytes used.
 
         Return early once `connection.is_held`. For an unfinished frame, check its length and set `wanted` to it.
+        What it keeps of unfinished messages belongs in `unfinished`, and what is known to follow in `announced`.
         """
 
     def congested(self, on: bool) -> None:
@@ -76,10 +81,14 @@ class Connection:
         "_holds",
         "_input",
         "_input_bytes",
+        "_input_share",
+        "_is_draining",
+        "_is_full",
         "_is_gone",
         "_is_parsing",
         "_is_reading",
         "_obstacles",
+        "_outbox",
         "_output",
         "_output_bytes",
         "_postponed",
@@ -91,10 +100,15 @@ class Connection:
         "_slow_until",
         "_spoke",
         "_spoke_at",
+        "_stalled_seconds",
         "_swept_at",
         "_transport",
+        "_unreceived",
         "_unsent",
+        "_withheld",
+        "_withheld_progress",
         "address",
+        "announced",
         "certificate",
         "farewell",
         "handler",
@@ -105,7 +119,10 @@ class Connection:
         "is_websocket",
         "listener",
         "must_postpone",
+        "output_room",
         "own_address",
+        "unfinished",
+        "unframed",
         "wanted",
     )  # fmt: skip
 
@@ -120,6 +137,10 @@ class Connection:
         self.is_websocket = False
         self.farewell = ""  # why it is expelled, in words for the peer
         self.wanted = 0  # how many bytes `parse` needs before it is worth calling again
+        self.unfinished = 0  # the bytes that the handler keeps of messages that are not yet whole
+        self.announced = 0  # those that it knows are still to come
+        self.unframed = 0  # those that a WebSocket keeps of a frame
+        self.output_room = connections.output
         self.is_held = False  # parsing must stop
         self.is_closed = False
         self.is_congested = False
@@ -128,10 +149,17 @@ class Connection:
         self._transport = transport
         self._input: list[bytes] = []
         self._input_bytes = 0
-        self._output: list[bytes] = []
-        self._output_bytes = 0
+        self._input_share = InputShare(connections.input, self._update_reading)
+        self._output: list[bytes] = []  # of this turn
+        self._output_bytes = 0  # with what each part costs
+        self._outbox: Outbox | None = None  # what goes before `_output`, while there is any
         self._sent_while_congested = 0
-        self._unsent = 0  # what `Connections` has counted for this connection
+        self._unsent = 0  # the write that the socket has not taken whole
+        self._unreceived = 0  # at the last sweep
+        self._withheld = self._withheld_progress = 0
+        self._is_full = False  # the socket
+        self._is_draining = False  # since the last sweep
+        self._stalled_seconds = 0.0
         self._room: asyncio.Event | None = None  # only while something waits for it
         self._holds = 0
         self._slow_until = 0.0
@@ -162,20 +190,60 @@ class Connection:
         if not self._output:
             self._connections.flush_soon(self)
         self._output.append(data)
-        self._output_bytes += len(data)
+        size = len(data) + PART_COST
+        self._output_bytes += size
+        self.output_room.used += size
+
+    def send_large(self, head: bytes, body: bytes, tail: bytes = b"", cut: Cut | None = None) -> None:
+        """For a body of `LARGE_BODY` bytes or more, which is then not copied."""
+        self.send_sliced(Sliced(self.output_room, head, body, tail, cut))
+
+    def send_sliced(self, message: Sliced) -> None:
+        if self._is_gone:
+            message.release()
+            return
+        self._connections.flush_soon(self)
+        self._queue_output().add(message)
+        self._sent_while_congested += message.size if self._is_full else 0
+
+    def send_counted(self, messages: list[bytes | Sliced]) -> int:
+        """For what has waited elsewhere, with its bytes added to `output_room.used`. Returns their size."""
+        small: list[bytes] = []
+        size = 0
+        for message in messages:
+            if isinstance(message, bytes):
+                small.append(message)
+            else:
+                size += self._send_joined(small) + message.size
+                small = []
+                self.send_sliced(message)
+        return size + self._send_joined(small)
+
+    def set_withheld(self, size: int, progress: int) -> None:
+        """For output that has room, and waits for the peer's own flow control. `progress` grows as that goes on."""
+        if size or self._withheld:
+            self._is_draining = self._is_draining or (progress != self._withheld_progress and not self._is_full)
+            self._withheld, self._withheld_progress = size, progress
+            self._connections.set_full(self, (self._is_full or size > 0) and not self._is_gone)
 
     def flush_burst(self) -> None:
         """Write a large output now, so that congestion pauses the other consumers before each adds a burst too."""
-        if self._output_bytes > _GATHERED_BYTES:
+        size, room = self._output_bytes, self.output_room
+        if size > _GATHERED_BYTES or self._outbox is not None or 16 * size + 2 * room.used > room.size:
             self.flush()
 
-    def is_overflowing(self) -> bool:
-        """So much is unsent that at-most-once messages must be dropped, and counted."""
-        if self._output_bytes > _GATHERED_BYTES:
-            self.flush()  # a burst must not count against a peer that had no chance to read it
-        if self._is_gone or not self.is_congested:
-            return self._is_gone
-        return self._output_bytes + self._transport.unsent() > self._connections.unsent_limit
+    def is_overflowing(self, body: bytes = b"") -> bool:
+        """So much is unsent that an at-most-once message with this body must be dropped, and counted."""
+        self.flush_burst()  # a burst must not count against a peer that had no chance to read it
+        room = self.output_room
+        if self._is_gone or (self.is_congested and self._backlog() > room.backlog_limit()):
+            return True
+        return room.is_tight() and room.refuses(body)
+
+    def must_wait_to_send(self, body: bytes, wake: Callable[[], None]) -> bool:
+        """Whether the site has no room now for a message with this body. If so, `wake` is called when it may have."""
+        self.flush_burst()
+        return self.output_room.is_tight() and self.output_room.must_wait(body, wake)
 
     async def wait_for_room(self) -> bool:
         """Return once the peer keeps up with what is sent. False if nothing more can reach it."""
@@ -263,23 +331,32 @@ class Connection:
             return
         self.is_closed = self.is_held = self._is_gone = True
         self._deadline = self._connections.now() + _CLOSE_SECONDS
-        self._input = []
+        self._input, self._input_bytes = [], 0
+        self._input_share.close()
         if self._postponed:
             self.count_abandoned(len(self._postponed))
             self._postponed.clear()
             self._obstacles.clear()
             self._connections.postponed_bytes -= self._postponed_bytes
         self._wake_waiting()
-        self._transport.close()
+        if self._outbox is None:  # else once that has gone out
+            self._transport.close()
         self._connections.call_soon(self._end)
 
     # For the transport
 
+    def read_bytes(self) -> int:
+        return self._connections.input.read_bytes(self._input_share)
+
     def received(self, data: bytes) -> None:
+        """Without data, only `unframed` has changed."""
         self._silence.has_heard = True
         if self.is_closed or self._connections.is_closing:
             return
-        self._input.append(data)
+        if self._input and len(self._input[-1]) + len(data) < FREE_BYTES:  # a trickle would cost more than it carries
+            self._input[-1] += data
+        elif data:
+            self._input.append(data)
         self._input_bytes += len(data)
         self._parse()
 
@@ -290,35 +367,49 @@ class Connection:
 
     def lost(self) -> None:
         self._connections.all.discard(self)
-        self._is_gone, self._output, self._output_bytes = True, [], 0
-        self._count_unsent(0)
+        self._drop_output()
         self._wake_waiting()
         self.input_ended()
         if not self.is_closed:
             self._stop_deliveries()
 
     def set_congested(self, on: bool) -> None:
-        if self._is_gone or self._connections.is_closing:
+        """The socket has left some of a write, or has taken the rest."""
+        self._is_full = on
+        self._connections.set_full(self, on or self._withheld > 0)
+        if not on:
+            self.output_room.give_back(self._unsent)
+            self._unsent, self._is_draining = 0, True
+            self.flush()
+        if self._is_gone or self._connections.is_closing or self._is_full == self.is_congested:
             return
-        self.is_congested, self._sent_while_congested = on, 0
-        self._count_unsent(self._transport.unsent() if on else 0)
-        self._guarded(lambda: self.handler.congested(on))
+        self.is_congested, self._sent_while_congested = self._is_full, 0
+        self._guarded(lambda: self.handler.congested(self.is_congested))
         self._wake_waiting()
         self._update_reading()
 
     # For `Connections`
 
     def flush(self) -> None:
-        if not self._output:
-            return
-        parts, size = self._output, self._output_bytes
-        self._output, self._output_bytes, self._spoke = [], 0, not self._beat_is_question
-        was_congested = self.is_congested
-        self._transport.write_all(parts)
-        if was_congested and self.is_congested and not self._is_gone:
-            self._sent_while_congested += size
-            self._count_unsent(self._unsent + size)
-            self._update_reading()
+        if self._is_full or self._outbox is not None:
+            self._flush_in_order()
+        elif self._output:
+            parts, size = self._output, self._output_bytes
+            self._output, self._output_bytes, self._spoke = [], 0, not self._beat_is_question
+            self._transport.write_all(parts)
+            self.output_room.give_back(size)
+            self._note_written(size)
+
+    def stalled_output(self) -> int:
+        return self._backlog() + self._withheld if self._stalled_seconds >= self._connections.stall_seconds else 0
+
+    def cut_off(self) -> None:
+        """No goodbye could reach it."""
+        self._drop_output()
+        if not self.is_closed:
+            self._connections.count_stalled(self.address)
+            self.expel(CloseReason.STALLED)
+        self._transport.abort()
 
     def backpressure_changed(self) -> None:
         flow = self._connections.broker.backpressure
@@ -331,13 +422,16 @@ class Connection:
 
     def sweep(self, now: float) -> None:
         """Enforce the deadline and the heartbeat, and send a beat if one is due."""
-        is_draining, is_backed_up = False, self.is_congested and not self._is_gone
-        if is_backed_up:
-            unsent = self._transport.unsent()
-            is_draining = unsent < self._unsent
-            self._count_unsent(unsent)
-            self._update_reading()
         seconds, self._swept_at = min(now - self._swept_at, _STALL_SECONDS), now
+        is_backed_up = self.is_congested and not self._is_gone
+        is_draining, self._is_draining = self._is_draining, False
+        if self._is_full:
+            before, self._unreceived = self._unreceived, self._transport.unreceived()
+            is_draining = is_draining or self._unreceived < before
+            self._update_reading()
+        # A client that is stuck in a write, since we do not read, cannot read either.
+        is_stalled = (self._is_full or self._withheld > 0) and not is_draining and not self._input_share.is_waiting()
+        self._stalled_seconds = self._stalled_seconds + seconds if is_stalled else 0.0
         # A pause in our reading is no excuse for a peer that takes nothing of what we send.
         if self._silence.advance(seconds, self._is_reading or is_backed_up, is_draining):
             self._spoke = self._spoke or self._beat_is_question
@@ -348,6 +442,9 @@ class Connection:
                 self._transport.abort()
         elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < self._silence.seconds:
             self.expel(CloseReason.SILENT)
+        elif self._input_share.needed > FREE_BYTES and self._has_input_stalled(seconds):
+            self._connections.count_stalled(self.address)
+            self.expel(CloseReason.STALLED)
         elif 0 < self._beat_every <= now - self._spoke_at + self._connections.SWEEP_SECONDS * 2:
             if self._beat_is_question:  # it is asked once an interval, however long the answer takes
                 self._spoke_at = now
@@ -381,9 +478,12 @@ class Connection:
             self._is_parsing, broker.workload.on_heavy = False, None
             if broker.uncommitted > max(uncommitted, broker.backpressure.commit_bytes):
                 self._wait_for_commit()
+        has_input = self._input_bytes + self.unfinished + self.announced + self.unframed + self._postponed_bytes > 0
+        if has_input or self._input_share.needed:
+            self._count_input()
         if self._has_input_ended and not self._holds:
             self.close()
-        elif self.is_held or not self._is_reading:
+        elif self.is_held or not self._is_reading or self._input_share.needed:
             self._update_reading()
 
     def _wait_for_commit(self) -> None:
@@ -392,10 +492,10 @@ class Connection:
 
     def _parse_input(self) -> None:
         data = self._input[0] if len(self._input) == 1 else b"".join(self._input)
-        self.wanted = 0
+        self._input, self.wanted = [], 0
         used = self.handler.parse(data)
         self._input = [data[used:]] if used < len(data) and not self.is_closed else []
-        self._input_bytes = len(data) - used
+        self._input_bytes = len(data) - used if self._input else 0
         if used > _BYTES_PER_TURN and not self.is_held:
             # The loop would read a busy socket many times over before it turned to any other.
             self.hold(asyncio.sleep(0))
@@ -425,6 +525,7 @@ class Connection:
                 self.count_abandoned()
             else:
                 publish()
+        self._count_input()
 
     async def _after_stored(self, then: Callable[[], None]) -> None:
         await self._connections.broker.stored()
@@ -465,16 +566,92 @@ class Connection:
             self._room.set()
             self._room = None
 
-    def _count_unsent(self, unsent: int) -> None:
-        self._connections.count_unsent(unsent - self._unsent)
-        self._unsent = unsent
+    def _count_input(self) -> None:
+        if not self.is_closed:
+            unfinished = self._input_bytes + self.unfinished + self.unframed
+            needed = self.unfinished + max(self.wanted, self.announced)
+            self._input_share.update(unfinished, needed, self._postponed_bytes, True)
+
+    def _has_input_stalled(self, seconds: float) -> bool:
+        """Only the time in which it was read counts."""
+        share, connections = self._input_share, self._connections
+        if self.is_held or not self._is_reading or not (share.counted or share is connections.input.finisher):
+            return False
+        share.stalled_seconds += seconds
+        return connections.is_input_wanted and share.stalled_seconds >= connections.stall_seconds
+
+    def _send_joined(self, counted: list[bytes]) -> int:
+        data = b"".join(counted)
+        if data:
+            self.output_room.give_back(len(data))
+            self.send(data)
+        return len(data)
+
+    def _backlog(self) -> int:
+        return self._unsent + self._output_bytes + (0 if self._outbox is None else self._outbox.size)
+
+    def _queue_output(self) -> Outbox:
+        outbox = self._outbox = self._outbox or Outbox(self.output_room)
+        for part in self._output:
+            outbox.add(part)
+        self.output_room.used -= self._output_bytes
+        self._sent_while_congested += self._output_bytes if self._is_full else 0
+        self._output, self._output_bytes = [], 0
+        return outbox
+
+    def _flush_in_order(self) -> None:
+        if self._output:
+            self._spoke = not self._beat_is_question
+            self._queue_output()
+            self._update_reading()
+        while self._outbox is not None and not self._is_full:
+            outbox, most, self._spoke = self._outbox, slice_bytes(self.output_room), not self._beat_is_question
+            first = outbox.items[0]
+            if isinstance(first, bytes):
+                parts = outbox.take_small(most)
+                size = sum([len(part) for part in parts])
+                self._outbox = outbox if outbox.items else None
+                self._transport.write_all(parts)
+            else:
+                is_first = not first.has_begun
+                if is_first and self.is_websocket:
+                    first.is_text()  # while it has its body
+                data = outbox.take_slice(first, most)
+                size, self._outbox = len(data), outbox if outbox.items else None
+                self._transport.write_slice(data, first, is_first)
+            self._note_written(size)
+            if self.is_closed and self._outbox is None:
+                self._transport.close()
+
+    def _note_written(self, size: int) -> None:
+        """The transport keeps all of a write until the last of it has gone."""
+        if self._is_full:
+            self._unsent += size
+            self.output_room.used += size
+
+    def _drop_output(self) -> None:
+        if self._outbox is not None:
+            self._outbox.clear()
+        self.output_room.give_back(self._output_bytes + self._unsent)
+        self._connections.set_full(self, False)
+        self._is_gone, self._is_full, self._outbox = True, False, None
+        self._output, self._output_bytes, self._unsent = [], 0, 0
 
     def _update_reading(self) -> None:
+        if self._is_gone:
+            return
         is_swamped = self.is_held and self._input_bytes > _UNPARSED_BYTES
-        wanted = not is_swamped and min(self._sent_while_congested, self._unsent) <= _UNREAD_ANSWER_BYTES
-        if wanted != self._is_reading and not self._is_gone:
+        wanted = not is_swamped and not self._asks_without_reading()
+        wanted = self._input_share.may_read(wanted and not self.is_held) and wanted
+        if wanted != self._is_reading:
             self._is_reading = wanted
             self._transport.set_reading(wanted)
+
+    def _asks_without_reading(self) -> bool:
+        if self._sent_while_congested <= _LEAST_UNREAD_ANSWER_BYTES:
+            return False
+        most = min((self.output_room.size - self.output_room.used) // 2, _UNREAD_ANSWER_BYTES)
+        return min(self._sent_while_congested, self._backlog()) > max(most, _LEAST_UNREAD_ANSWER_BYTES)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

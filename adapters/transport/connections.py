@@ -8,11 +8,14 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any, Final, Protocol
 
+from adapters.transport.input_room import MOST_READ, InputRoom
 from adapters.transport.log_limit import LimitedLog
 from broker.api import Broker
 
-_MOST_UNSENT_EACH: Final = 8 << 20
-_LEAST_UNSENT_EACH: Final = 256 << 10
+STALLED: Final = "stalled while others waited for memory"  # a cause of drops
+
+_CONNECTION_BYTES: Final = 16 << 10  # roughly
+_SHORT_SWEEPS: Final = 4  # a burst may fill the room for output for a moment, and that closes nobody
 _FLUSHES_PER_TURN: Final = 500
 _SPARE_DESCRIPTORS: Final = 32  # for the store, the links and the operator
 _LAST_COMMIT_SECONDS: Final = 0.6
@@ -26,6 +29,7 @@ class CloseReason(Enum):
     EXPIRED = "the login has expired"
     REVOKED = "the login is no longer valid"
     DISMISSED = "the site has ended the connection"
+    STALLED = "it made no progress with a message, and held memory that others were waiting for"
     SHUTDOWN = "the site is shutting down"
 
 
@@ -37,6 +41,16 @@ class Member(Protocol):
     def sweep(self, now: float) -> None: ...
     def wind_down(self) -> None: ...
     def expel(self, reason: CloseReason) -> None: ...
+
+
+class OutputHolder(Protocol):
+    """A connection whose socket is full."""
+
+    def stalled_output(self) -> int:
+        """What waits for it, if it has taken nothing for `Connections.stall_seconds`. Else 0."""
+
+    def cut_off(self) -> None:
+        """Close at once, and give the room back."""
 
 
 class Connections:
@@ -51,9 +65,13 @@ class Connections:
         self.is_closing = False
         self.lacked_descriptors = 0  # connections that were refused for that
         self.strangers = LimitedLog(logging.getLogger("crossdock.clients"), "connections were refused", 100, 200)
-        self.unsent_limit = 0  # for each connection
-        self._unsent = 0
-        self.count_unsent(0)
+        self.output = broker.backpressure.output
+        self.input = InputRoom(broker)
+        self.read_buffer = memoryview(bytearray(MOST_READ))  # each read is copied out at once
+        self.output_holders: set[OutputHolder] = set()
+        self.stall_seconds = 15.0  # without progress, after which a peer must give up room that others wait for
+        self.is_input_wanted = False
+        self._short_sweeps = 0
         self._loop = asyncio.get_running_loop()
         self.now: Callable[[], float] = self._loop.time
         self._unflushed: list[Member] = []
@@ -70,14 +88,24 @@ class Connections:
         self.strangers.warn(address, f"refused a connection from {address}: the site's {limit} descriptors are in use")
         return False
 
-    def is_crowded(self) -> bool:
-        return self.postponed_bytes > self.broker.limits.memory // 16
+    def has_memory_for(self, address: str) -> bool:
+        """For a new client. While connections are few, they are not the cause, and one of them may be the cure."""
+        limit = self.broker.limits.memory
+        if len(self.all) * _CONNECTION_BYTES < limit // 8 or not self.broker.backpressure.overhead.is_crowding(limit):
+            return True
+        cause = f"with {len(self.all) - 1} connections, the site has reached `limits.memory`"
+        self.strangers.warn(address, f"refused a connection from {address}: {cause}")
+        return False
 
-    def count_unsent(self, change: int) -> None:
-        """Each may take half of the room that is left, so those that stop reading leave some for the rest."""
-        self._unsent += change
-        room = self.broker.limits.memory // 8 - self._unsent
-        self.unsent_limit = max(_LEAST_UNSENT_EACH, min(_MOST_UNSENT_EACH, room // 2))
+    def is_crowded(self) -> bool:
+        return self.postponed_bytes > self.input.size() // 2
+
+    def set_full(self, holder: OutputHolder, on: bool) -> None:
+        self.output_holders.add(holder) if on else self.output_holders.discard(holder)
+        self.output.congested = len(self.output_holders)
+
+    def count_stalled(self, address: str) -> None:
+        self.broker.drops.count(STALLED, f"the client at {address}")
 
     def flush_soon(self, connection: Member) -> None:
         if not self._unflushed:
@@ -91,6 +119,15 @@ class Connections:
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    def sweep(self, now: float) -> None:
+        self.is_input_wanted, self.input.was_refused = bool(self.input.waiting) or self.input.was_refused, False
+        for connection in list(self.all):
+            connection.sweep(now)
+        self._free_output()
+        # Someone who was woken may have had no use for the room, or a reload may have added some.
+        self.output.wake()
+        self.input.wake()
 
     async def close(self) -> None:
         """What the last commit stores is confirmed before the goodbye, or clients would send it again."""
@@ -131,6 +168,19 @@ class Connections:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self.SWEEP_SECONDS)
-            now = self.now()
-            for connection in list(self.all):
-                connection.sweep(now)
+            self.sweep(self.now())
+
+    def _free_output(self) -> None:
+        """Cut off those who have stopped reading, the largest first, until what has waited would fit."""
+        output = self.output
+        self._short_sweeps = self._short_sweeps + 1 if output.waiting else 0
+        costs = [cost + 1 for cost, _ in output.waiting.values()] if self._short_sweeps >= _SHORT_SWEEPS else []
+        costs, output.refused = costs + [output.refused] * bool(output.refused), 0
+        wanted = min(sum(costs), output.size // 2)
+        if not costs or output.fits(wanted):
+            return
+        stalled = [(size, holder) for holder in self.output_holders if (size := holder.stalled_output())]
+        if output.fits(min(costs) - sum([size for size, _ in stalled])):  # else it is slow lines that hold the room
+            for _, holder in sorted(stalled, key=lambda each: -each[0]):
+                if not output.fits(wanted):
+                    holder.cut_off()

@@ -8,11 +8,12 @@ from typing import Final, Protocol, cast
 
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import Connections
+from adapters.transport.outbox import Sliced
+from adapters.transport.stalls import limit_unsent, unreceived
 from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor, peer_address
 
 _BACKLOG: Final = 4096
-_CONGESTED_BYTES: Final = 256 << 10
-# After a read this large the loop would read on, up to 32 times, before it turned to anyone else.
+# After a read that fills its buffer the loop would read on, up to 32 times, before it turned to anyone else.
 _TURN_BYTES: Final = 200 << 10
 
 
@@ -64,33 +65,44 @@ async def serve(
     return await asyncio.get_running_loop().create_server(protocol, sock=listening, backlog=_BACKLOG)
 
 
-class TcpTransport(asyncio.Protocol):
-    """The socket under a `Connection`. One with framing overrides `_make_connection`, `_take` and `write_all`."""
+class TcpTransport(asyncio.BufferedProtocol):
+    """The socket under a `Connection`. One with framing overrides `_make_connection`, `_take` and the writes."""
 
     def __init__(self, connections: Connections, accept: Callable[[Connection], Handler]) -> None:
         self._connections = connections
         self._accept = accept
         self._is_reading = True
+        self._offered = 0
+        self._read_bytes = 0  # since it last let others have a turn
         self._is_lingering = False
         self._has_input_ended = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(_CONGESTED_BYTES)
+        limit_unsent(self._transport)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._connection = self._make_connection(peer_address(transport))
         self._connection.certificate = transport.get_extra_info(CERTIFICATE_NAME)
         self._connection.is_tls = transport.get_extra_info("sslcontext") is not None
         self._connection.own_address = (transport.get_extra_info("sockname") or ("", 0))[:2]
         self._connection.handler = self._accept(self._connection)
-        if not self._connections.has_descriptor_for(
-            transport.get_extra_info("socket").fileno(), self._connection.address
-        ):
+        descriptor, address = transport.get_extra_info("socket").fileno(), self._connection.address
+        connections = self._connections
+        if not connections.has_descriptor_for(descriptor, address) or not connections.has_memory_for(address):
             self._transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        self._offered = self._connection.read_bytes()
+        return self._connections.read_buffer[: self._offered]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(self._connections.read_buffer[:nbytes]))
 
     def data_received(self, data: bytes) -> None:
         self._take(data)
-        if len(data) > _TURN_BYTES and self._is_reading and not self._transport.is_closing():
+        self._read_bytes = self._read_bytes + len(data) if len(data) * 2 > self._offered else 0
+        if self._read_bytes > _TURN_BYTES and self._is_reading and not self._transport.is_closing():
+            self._read_bytes = 0
             self._transport.pause_reading()
             self._connections.call_soon(lambda: self.set_reading(self._is_reading))
 
@@ -114,8 +126,11 @@ class TcpTransport(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(b"".join(parts))
 
-    def unsent(self) -> int:
-        return self._transport.get_write_buffer_size()
+    def write_slice(self, data: bytes, message: Sliced, is_first: bool) -> None:
+        self.write_all([data])
+
+    def unreceived(self) -> int:
+        return unreceived(self._transport)
 
     def set_reading(self, on: bool) -> None:
         self._is_reading = on

@@ -11,9 +11,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Final, cast
+from typing import Any, Final, Protocol, cast
 
 from adapters.transport.certificates import ListenerTls, NameField, VerifyClient, name_in, server_context
+from adapters.transport.input_room import MOST_READ
 from adapters.transport.log_limit import LimitedLog
 
 log = logging.getLogger("crossdock.tls")
@@ -24,6 +25,7 @@ _TURN_SECONDS: Final = 0.002  # of handshakes, before established connections ha
 _SLICE_BYTES: Final = 32 << 10  # OpenSSL's buffers keep the largest size that they ever had
 _RECORD_BYTES: Final = 16 << 10
 _MOST_UNREAD_BYTES: Final = 32 << 20
+_read_buffer: Final = memoryview(bytearray(MOST_READ))  # each read is copied out at once
 _PLAIN_CAUSES: Final = {
     **dict.fromkeys(("WRONG_VERSION_NUMBER", "HTTP_REQUEST", "PACKET_LENGTH_TOO_LONG"), "the client does not use TLS"),
     "UNSUPPORTED_PROTOCOL": "the client offers nothing as new as TLS 1.2",
@@ -58,8 +60,8 @@ class TlsAcceptor:
         self.context = server_context(self._settings)
 
     def admit(
-        self, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None = None
-    ) -> asyncio.Protocol:
+        self, make_protocol: Callable[[], "_Receiver"], greet: Callable[[str], bytes] | None = None
+    ) -> asyncio.BaseProtocol:
         """The protocol is made after the handshake. `greet` gives what to say to an address before it, in the clear."""
         return _TlsTransport(self, make_protocol, greet)
 
@@ -93,11 +95,22 @@ class TlsAcceptor:
                 asyncio.get_running_loop().call_soon(self._take_steps)
 
 
-class _TlsTransport(asyncio.Protocol, asyncio.Transport):
+class _Receiver(Protocol):
+    """The protocol above. One that has a `get_buffer` says by it how much is read at a time."""
+
+    def connection_made(self, transport: Any) -> None: ...
+    def data_received(self, data: bytes) -> None: ...
+    def eof_received(self) -> bool | None: ...
+    def connection_lost(self, exc: Exception | None) -> None: ...
+    def pause_writing(self) -> None: ...
+    def resume_writing(self) -> None: ...
+
+
+class _TlsTransport(asyncio.BufferedProtocol, asyncio.Transport):
     """The socket's protocol, and the transport of the protocol above."""
 
     def __init__(
-        self, acceptor: TlsAcceptor, make_protocol: Callable[[], asyncio.Protocol], greet: Callable[[str], bytes] | None
+        self, acceptor: TlsAcceptor, make_protocol: Callable[[], _Receiver], greet: Callable[[str], bytes] | None
     ) -> None:
         self._acceptor = acceptor
         self._make_protocol = make_protocol
@@ -105,7 +118,7 @@ class _TlsTransport(asyncio.Protocol, asyncio.Transport):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._context = acceptor.context
         self._tls = self._context.wrap_bio(self._incoming, self._outgoing, server_side=True)
-        self._above: asyncio.Protocol | None = None
+        self._above: _Receiver | None = None
         self._awaits_answer = False
         self._is_refused = False
         self._has_input_ended = False
@@ -120,7 +133,13 @@ class _TlsTransport(asyncio.Protocol, asyncio.Transport):
         if self._greet is not None:
             self._socket.write(self._greet(self._address))
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        above = self._above
+        size = len(memoryview(above.get_buffer(sizehint))) if isinstance(above, asyncio.BufferedProtocol) else None
+        return _read_buffer[:size]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = bytes(_read_buffer[:nbytes])
         if self._has_input_ended or self._has_output_ended:
             return
         if self._above is not None:
@@ -202,7 +221,7 @@ class _TlsTransport(asyncio.Protocol, asyncio.Transport):
         self._socket.set_write_buffer_limits(high, low)
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
-        self._above = cast(asyncio.Protocol, protocol)
+        self._above = cast(_Receiver, protocol)
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         if name == CERTIFICATE_NAME:
@@ -241,7 +260,7 @@ class _TlsTransport(asyncio.Protocol, asyncio.Transport):
                 self._above.connection_made(self)
                 self._decrypt(self._above, b"")
 
-    def _decrypt(self, above: asyncio.Protocol, data: bytes) -> None:
+    def _decrypt(self, above: _Receiver, data: bytes) -> None:
         view, parts = memoryview(data), []
         is_finished = is_broken = False
         for start in range(0, len(view) or 1, _SLICE_BYTES):

@@ -11,6 +11,7 @@ from websockets.protocol import Protocol, Side, State
 
 from adapters.transport.connection import Connection, Handler
 from adapters.transport.connections import Connections
+from adapters.transport.outbox import Sliced, is_utf8
 from adapters.transport.tcp import Accept, TcpTransport
 from adapters.transport.websocket_ping import PingingConnection
 
@@ -72,10 +73,23 @@ class _WebSocketTransport(TcpTransport):
         if frames.state is not State.OPEN:
             return
         for part in parts:
-            if self._prefers_text and (part.isascii() or _is_utf8(part)):
+            if self._prefers_text and is_utf8(part):
                 frames.send_text(part)
             else:
                 frames.send_binary(part)
+        super().write_all(frames.data_to_send())
+
+    def write_slice(self, data: bytes, message: Sliced, is_first: bool) -> None:
+        """The slices of a message are its fragments."""
+        frames = self._frames
+        if frames.state is not State.OPEN:
+            return
+        if not is_first:
+            frames.send_continuation(data, message.is_done)
+        elif self._prefers_text and message.is_text():
+            frames.send_text(data, message.is_done)
+        else:
+            frames.send_binary(data, message.is_done)
         super().write_all(frames.data_to_send())
 
     def resume_writing(self) -> None:
@@ -98,7 +112,6 @@ class _WebSocketTransport(TcpTransport):
         frames, connection = self._frames, self._connection
         if frames.state is not State.OPEN:
             return
-        connection.mark_heard()
         frames.receive_data(data)
         answers = frames.data_to_send()
         is_open = frames.state is State.OPEN
@@ -106,19 +119,14 @@ class _WebSocketTransport(TcpTransport):
             self._owed_pong = answers[-1]  # one answers all, so a peer that pings and never reads costs nothing
         elif answers:
             super().write_all(answers)
-        events = frames.events_received()
-        payload = b"".join([event.data for event in events if isinstance(event, Frame) and event.opcode in _DATA])
-        if payload:
-            connection.received(payload)
+        parts = []
+        for event in frames.events_received():
+            if isinstance(event, Frame) and event.opcode in _DATA:
+                parts.append(event.data)
+                event.data = b""  # the parser keeps its last frame
+        connection.unframed = len(frames.reader.buffer)
+        connection.received(b"".join(parts))
         if frames.parser_exc is not None:
             connection.close(f"broken WebSocket frame: {frames.parser_exc}")
         elif not is_open:
             connection.input_ended()
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True

@@ -32,9 +32,6 @@ class PingingConnection(Connection):
         self._ping_every = min(dead_after / 3 or _LONGEST_PING_SECONDS, _LONGEST_PING_SECONDS)
         self._socket.allow_messages()
 
-    def mark_heard(self) -> None:
-        self._silence.has_heard = True
-
     def sweep(self, now: float) -> None:
         super().sweep(now)
         if 0 < self._ping_every <= min(self._silence.seconds, now - self._pinged_at):

@@ -44,7 +44,8 @@ def make_web(
     site: Site, listener: Listener, accepts: Mapping[Protocol, Accept], tls: TlsAcceptor | None
 ) -> tuple[HttpServer, RequestLimits]:
     request_limits = RequestLimits(site.request_limits.connections)
-    return HttpServer(make_app(site, listener, accepts, request_limits), tls), request_limits
+    app = make_app(site, listener, accepts, request_limits)
+    return HttpServer(app, tls, request_limits.connections), request_limits
 
 
 def make_app(

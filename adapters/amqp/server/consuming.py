@@ -17,6 +17,7 @@ from adapters.amqp.server.unacked import Holder, Unacked
 from adapters.amqp.tables import MAX_SHORT, encode_value, join_table, short, split_table, utf8
 from broker.api import (
     ACK_TIMEOUT_MS,
+    LARGE_BODY,
     UNLIMITED,
     CancelReason,
     ConsumeOptions,
@@ -72,9 +73,15 @@ class Consumer:
                 self._address(message.exchange, key)
             tag += 1
             parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, entry.redelivered), self._after_tag)
-            frames.add_content(parts, number, properties, message.body, frame_max)
+            if len(message.body) < LARGE_BODY:
+                frames.add_content(parts, number, properties, message.body, frame_max)
+            else:
+                context.send_large(parts, properties, message.body)
+                parts = []
         self._unacked.add(self.subscription, entries)
-        context.connection.send(b"".join(parts))
+        if parts:
+            context.connection.send(b"".join(parts))
+        context.connection.flush_burst()
         if context.connection.is_closed and self.subscription.options.auto_ack:
             context.client.drops.count("subscriber left", number=len(entries))
 
@@ -89,9 +96,14 @@ class Consumer:
                 self._address(message.exchange, key)
             tag += 1
             parts += (self._before_tag, _TAG_AND_REDELIVERED.pack(tag, False), self._after_tag)
-            frames.add_content(parts, number, properties, message.body, frame_max)
+            if len(message.body) < LARGE_BODY:
+                frames.add_content(parts, number, properties, message.body, frame_max)
+            else:
+                context.send_large(parts, properties, message.body)
+                parts = []
         self._unacked.add_serials(self.subscription, [entry.sequence for entry in entries])
-        context.connection.send(b"".join(parts))
+        if parts:
+            context.connection.send(b"".join(parts))
         context.connection.flush_burst()
 
     def ended(self, why: CancelReason) -> None:
@@ -257,7 +269,7 @@ class Consuming:
 
     def _deliver_reply(self, message: Message) -> bool:
         context = self._context
-        if context.connection.is_overflowing():
+        if context.connection.is_overflowing(message.body):
             context.client.drops.count("slow subscriber", "a consumer of direct replies")
             return False
         key, properties = from_message(message, context.client.room_for_properties)

@@ -1,16 +1,20 @@
 """What the channels of one connection, and the parts of one channel, share."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Final
 
 from adapters.amqp import frames
 from adapters.amqp.errors import AmqpError, Code, as_amqp_error
 from adapters.amqp.methods import Method, encode_method
 from adapters.transport.connection import Connection
-from broker.api import Broker, Session
+from adapters.transport.outbox import Piece
+from broker.api import LARGE_BODY, Broker, Session
 from broker.model.errors import Refused
 
 _LEAST_HELD_MESSAGES: Final = 2
+_HEADER_FIELDS: Final = struct.Struct(">HHQ")
 
 
 class ConnectionContext:
@@ -30,7 +34,7 @@ class ConnectionContext:
         # kombu takes a prefetch without the global flag to be the channel's, as in the specification. Celery raises
         # it for each task that waits for its countdown, and would stall if running consumers kept their old one.
         self.prefetch_is_channel_wide = properties.get("product") == "py-amqp"
-        self._most_held = max(broker.limits.memory // 4, _LEAST_HELD_MESSAGES * broker.limits.message_size)
+        self._most_held = max(broker.backpressure.transaction_room, _LEAST_HELD_MESSAGES * broker.limits.message_size)
         self._held = 0
 
     def hold(self, size: int) -> None:
@@ -68,10 +72,18 @@ class ChannelContext:
             self.connection.send(encode_method(self.number, method, *values))
 
     def send_content(self, properties: bytes, body: bytes) -> None:
-        if self.is_open:
+        if self.is_open and len(body) >= LARGE_BODY:
+            self.send_large([], properties, body)
+        elif self.is_open:
             parts: list[bytes] = []
             frames.add_content(parts, self.number, properties, body, self.client.frame_max)
             self.connection.send(b"".join(parts))
+
+    def send_large(self, parts: list[bytes], properties: bytes, body: bytes) -> None:
+        """`parts` go first."""
+        fields = _HEADER_FIELDS.pack(frames.BASIC_CLASS, 0, len(body))
+        head = b"".join([*parts, frames.frame(frames.HEADER, self.number, fields + properties)])
+        self.connection.send_large(head, body, b"", partial(_body_frames, self.number, self.client.frame_max))
 
     def send_when_stored(self, method: Method, *values: Any) -> None:
         self.connection.hold_until_stored(lambda: self.send(method, *values))
@@ -80,6 +92,14 @@ class ChannelContext:
         """Close the channel or the connection, whichever the error calls for."""
         if self.is_open:
             self._failed(as_amqp_error(error), method)
+
+
+def _body_frames(channel: int, frame_max: int, body: memoryview) -> Iterator[Piece]:
+    step = frame_max - frames.OVERHEAD
+    for at in range(0, len(body), step):
+        yield frames.START.pack(frames.BODY, channel, min(step, len(body) - at))
+        yield body[at : at + step]
+        yield frames.END
 
 
 def has_capability(client_properties: dict[str, Any], name: str) -> bool:

@@ -12,6 +12,7 @@ from adapters.amqp.methods import Method, decode_arguments
 from adapters.amqp.server.consuming import Consuming
 from adapters.amqp.server.context import ChannelContext
 from adapters.amqp.server.unacked import Unacked
+from adapters.transport.input_room import FREE_BYTES
 from broker.api import ROUTED, PublishResult
 from broker.model.errors import Refused
 from broker.model.memory_cost import memory_cost
@@ -47,6 +48,7 @@ class Publishing:
         self._fields: Fields = {}
         self._size = 0
         self._missing = 0
+        self._announced = 0  # this channel's part of the connection's
         self._parts: list[bytes] = []
         self._is_confirming = False
         self._published = 0  # numbers that count from confirm.select
@@ -82,6 +84,8 @@ class Publishing:
         self._size = self._missing = size
         if size:
             self.awaited = frames.BODY
+            if size > FREE_BYTES:
+                self._announce(size)
         else:
             self.take_body(b"")
 
@@ -91,6 +95,8 @@ class Publishing:
                 return
             body = b"".join(self._parts)
             self._drop_parts()
+        if self._announced:
+            self._announce(0)
         self.awaited = 0
         message = to_message(self._exchange, self._key, self._properties, self._fields, body)
         if self._transaction is not None:
@@ -106,6 +112,7 @@ class Publishing:
     def close(self) -> None:
         self.awaited = 0
         self._drop_parts()
+        self._announce(0)
         self._take_transaction()
 
     # Confirms
@@ -234,7 +241,9 @@ class Publishing:
         if len(part) > self._missing:
             raise malformed(f"a message's body is longer than the {self._size} bytes that its header announced")
         self._context.client.hold(len(part))
+        self._connection.unfinished += len(part)
         self._missing -= len(part)
+        self._announce(self._missing)
         self._parts.append(part)
         if len(self._parts) > _MOST_PARTS and len(self._parts) * 64 > self._size - self._missing:
             self._parts = [b"".join(self._parts)]
@@ -243,4 +252,9 @@ class Publishing:
     def _drop_parts(self) -> None:
         if self._parts:
             self._context.client.hold(self._missing - self._size)
+            self._connection.unfinished -= self._size - self._missing
             self._parts = []
+
+    def _announce(self, missing: int) -> None:
+        self._connection.announced += missing - self._announced
+        self._announced = missing

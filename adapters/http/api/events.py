@@ -9,21 +9,23 @@ from fastapi import Request, Response
 from msgspec import json
 from starlette.types import Receive, Scope, Send
 
-from adapters.http.convert import to_delivery
+from adapters.http.api.answers import delivery_of, encode, write
 from adapters.http.errors import invalid, shown
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
+from adapters.http.server.server import OUTBOXES
 from adapters.http.urls import QueryOptions, name_in, topic_pattern
 from adapters.link.specs import join_address
 from adapters.transport.connections import CloseReason
+from adapters.transport.outbox import Outbox, Sliced
 from adapters.transport.text import text_bytes
-from broker.api import Peer, RetainedSearch, Session
+from broker.api import OutputRoom, Peer, RetainedSearch, Session
 from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE, ExchangeType
 
 MAX_PATTERN: Final = 4096
 KEEP_ALIVE_SECONDS: Final = 10.0
-BYTES_PER_WRITE: Final = 256 << 10
+_PART_BYTES: Final = 512 << 10  # what a search for retained values gives at a time, unless one is larger
 _HEADERS: Final = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -49,6 +51,9 @@ class EventResponse(Response):
         self._connections = limits.connections
         self._session = session
         self._wake = asyncio.Event()
+        self._outbox = Outbox(limits.connections.output)
+        self._outboxes = [self._outbox]
+        self._is_writing = False  # others see this only while the socket is full
         self._opening = b""  # fields that go out with the headers
         self._is_finished = False  # what is due is the last
         self._spoke, self._spoke_at = True, 0.0
@@ -65,21 +70,31 @@ class EventResponse(Response):
     def _ended(self) -> None:
         """The response is over, however it ended."""
 
-    def _pieces(self, due: bytes) -> Iterator[bytes]:
-        """The transport would take any amount at once, out of sight of any limit."""
-        due = due or (b": keep-alive\n\n" if self._owes_keep_alive else b"")
-        for start in range(0, len(due), BYTES_PER_WRITE):
-            self._spoke, self._owes_keep_alive = True, False
-            yield due[start : start + BYTES_PER_WRITE]
+    def _pieces(self) -> Iterator[bytes]:
+        """What is in the outbox. The transport would take any amount at once."""
+        if self._owes_keep_alive and not self._outbox.items:
+            self._outbox.add(b": keep-alive\n\n")
+        due = len(self._outbox.items)  # what is added meanwhile waits for the next round, as the login may end
+        while due > 0 and self._outbox.items:
+            self._spoke, self._owes_keep_alive, before = True, False, len(self._outbox.items)
+            piece = [self._outbox.take()]
+            due -= before - len(self._outbox.items)
+            yield piece.pop()  # so that it is not kept here, uncounted
+
+    async def _write(self, send: Send, chunk: bytes) -> None:
+        self._is_writing = True
+        await write(send, self._connections.output, chunk)
+        self._is_writing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connections.all.add(self)
+        scope[OUTBOXES] = self._outboxes
         login = self._session.login
         login.introduce(Peer("http", address_of(scope), scope["scheme"] == "https"))
         try:
             with closing(self._session), self._limits.watch(receive, self._wake) as has_left:
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                await _write(send, b"retry: 1000\n%b\n" % self._opening)
+                await self._write(send, b"retry: 1000\n%b\n" % self._opening)
                 while not has_left():
                     self._wake.clear()
                     await self._load()
@@ -88,12 +103,13 @@ class EventResponse(Response):
                         error = event({"error": login.ending, "code": "login"}, b"error")
                         await send({"type": "http.response.body", "body": error})
                         return
-                    for number, chunk in enumerate(self._chunks()):
-                        if number:  # there may be very many, and others need their turn
+                    for chunk in self._chunks():
+                        await self._write(send, chunk)
+                        del chunk
+                        if self._outbox.items:  # there may be very many, and others need their turn
                             await asyncio.sleep(0)
                             if has_left():
                                 return
-                        await _write(send, chunk)
                     if is_last:
                         await send({"type": "http.response.body"})
                         return
@@ -101,6 +117,7 @@ class EventResponse(Response):
         finally:
             self._connections.all.discard(self)
             self._ended()
+            self._outbox.clear()
 
     # For `Connections`
 
@@ -118,10 +135,6 @@ class EventResponse(Response):
     def wind_down(self) -> None: ...
     def flush(self) -> None: ...
     def backpressure_changed(self) -> None: ...
-
-
-async def _write(send: Send, chunk: bytes) -> None:
-    await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
 
 class Subscribing:
@@ -169,88 +182,100 @@ class Subscribing:
         return stream
 
 
-def _retained_event(message: Message) -> bytes:
-    delivery = to_delivery(message)
+def _retained_event(room: OutputRoom, message: Message) -> bytes | Sliced:
+    delivery = delivery_of(message)
     delivery.retained = True
-    return event(delivery)
+    return encode(room, b"data: ", delivery, message.body, b"\n\n")
 
 
 class _Encoder:
-    """Encodes a message once for all who hear it."""
+    """Encodes a small message once for all who hear it."""
 
     def __init__(self) -> None:
         self._message: Message | None = None
         self._event = b""
 
-    def encode(self, message: Message) -> bytes:
-        if message is not self._message:
-            self._event, self._message = event(to_delivery(message)), message
-        return self._event
+    def encode(self, room: OutputRoom, message: Message) -> bytes | Sliced:
+        if message is self._message:
+            return self._event
+        encoded = encode(room, b"data: ", delivery_of(message), message.body, b"\n\n")
+        if isinstance(encoded, bytes):
+            self._event, self._message = encoded, message
+        return encoded
 
     def forget(self) -> None:
         self._message, self._event = None, b""
 
 
 class _LiveEvents(EventResponse):
-    """The events of a live subscription. It shares the limit of `Connections` on what all slow readers may cost."""
+    """The events of a live subscription. What a slow reader has no room for is dropped."""
 
     def __init__(self, limits: RequestLimits, session: Session, encoder: _Encoder, hidden: tuple[bytes, ...]) -> None:
         super().__init__(limits, session)
         self._encoder = encoder
         self._hidden = hidden
         self._search: RetainedSearch | None = None  # all its values go ahead of the live messages
-        self._retained: list[Message] = []  # the part that is due
-        self._events: list[bytes] = []
-        self._waiting_bytes = self._sending_bytes = 0
+        self._early = Outbox(limits.connections.output)  # live messages that wait for the retained ones
+        self._outboxes.append(self._early)
         self._dropped = 0
 
     def shows(self, key: bytes) -> bool:
         return not key.startswith(self._hidden)
 
     def begin_with(self, search: RetainedSearch) -> None:
-        self._search, self._retained = search, search.take()
+        self._search = search
+        if not self._connections.output.is_tight():
+            self._take_retained(search)
 
     def hear(self, message: Message) -> bool:
         if not self.shows(message.key):
             return False
+        room, waiting = self._connections.output, self._outbox.size + self._early.size
+        is_behind = self._is_writing or self._search is not None
         # Once dropping, go on until the reader has been told, so that the notice stands where the gap is.
-        if self._dropped or self._waiting_bytes + self._sending_bytes > self._connections.unsent_limit:
+        if self._dropped or (is_behind and waiting > room.backlog_limit()) or room.refuses(message.body):
             self._dropped += 1
             self._limits.broker.drops.count("slow subscriber", "an HTTP subscriber")
         else:
-            encoded = self._encoder.encode(message)
-            self._events.append(encoded)
-            self._waiting_bytes += len(encoded)
+            (self._outbox if self._search is None else self._early).add(self._encoder.encode(room, message))
         self._wake.set()
         return True
 
+    def _take_retained(self, search: RetainedSearch) -> None:
+        for message in search.take():
+            self._outbox.add(_retained_event(self._connections.output, message))
+
     async def _load(self) -> None:
-        if self._search is not None and not self._search.is_done and not self._retained:
-            await self._search.load()
-            self._retained = self._search.take()
+        search = self._search
+        if search is not None and not search.is_done and not self._outbox.items:
+            if self._connections.output.must_wait_for(_PART_BYTES, self._wake.set):
+                return
+            await search.load()
+            self._take_retained(search)
 
     def _ended(self) -> None:
         self._encoder.forget()
         if self._search is not None:
             self._search.close()
-        if self._events:
-            self._limits.broker.drops.count("subscriber left", number=len(self._events))
+        if unsent := len((self._outbox if self._search is None else self._early).items):
+            self._limits.broker.drops.count("subscriber left", number=unsent)
+        self._early.clear()
 
     def _chunks(self) -> Iterator[bytes]:
         if self._session.is_closed:
             return
-        part, self._retained = self._retained, []
-        yield from self._pieces(b"".join(map(_retained_event, part)))
-        if self._search is not None and not self._search.is_done and not self._limits.is_stopping:
-            self._wake.set()
-            return
+        yield from self._pieces()
+        if self._search is not None:
+            if not self._search.is_done and not self._limits.is_stopping:
+                if self._wake.set not in self._connections.output.waiting:
+                    self._wake.set()
+                return
+            self._search.close()
+            self._search, self._outbox, self._early = None, self._early, self._outbox
         if self._session.is_closed:
             return
         if self._dropped:
-            self._events.append(event({"count": self._dropped}, b"dropped"))
-        due = b"".join(self._events)
-        self._events, self._dropped, self._waiting_bytes, self._sending_bytes = [], 0, 0, len(due)
+            self._outbox.add(event({"count": self._dropped}, b"dropped"))
+        self._dropped = 0
         self._encoder.forget()
-        for piece in self._pieces(due):
-            yield piece
-            self._sending_bytes = max(self._sending_bytes - len(piece), 0)
+        yield from self._pieces()

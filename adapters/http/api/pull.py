@@ -13,7 +13,7 @@ from typing import Final
 from fastapi import Request, Response
 from msgspec import Struct
 
-from adapters.http.convert import to_delivery
+from adapters.http.api.answers import delivery_of, messages_response
 from adapters.http.errors import Failure, invalid, json_response, shown
 from adapters.http.messages import Delivery
 from adapters.http.server.limits import RequestLimits
@@ -165,7 +165,9 @@ class Pulling:
             lease = self._leases.grant(session, queue, subscription, seconds)
             entries = [entry for entry in poll.entries if entry.serial in subscription.held]
             unless_leased.pop_all()
-        return json_response(Pulled(lease.name, [_leased(lease, entry) for entry in entries]))
+        deliveries, bodies = [_leased(lease, entry) for entry in entries], [entry.message.body for entry in entries]
+        poll.entries = []  # the lease leads here, and must not keep them from being paged out
+        return messages_response(self._limits.connections.output, Pulled(lease.name, deliveries), deliveries, bodies)
 
     async def ack(self, request: Request) -> Response:
         with closing(await self._connect(request)) as session:
@@ -229,7 +231,7 @@ class Pulling:
 
 
 def _leased(lease: Lease, entry: Entry) -> Delivery:
-    delivery = to_delivery(entry.message)
+    delivery = delivery_of(entry.message)
     delivery.receipt, delivery.redelivered = lease.receipt(entry.serial), entry.redelivered
     delivery.deliveries = entry.count + 1
     return delivery

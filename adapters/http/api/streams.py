@@ -12,20 +12,20 @@ from typing import Final
 from fastapi import Request, Response
 from msgspec import Struct
 
+from adapters.http.api.answers import delivery_of, encode, messages_response
 from adapters.http.api.events import EventResponse, address_of, event
-from adapters.http.convert import to_delivery
-from adapters.http.errors import invalid, json_response, shown
+from adapters.http.errors import invalid, shown
 from adapters.http.messages import Delivery
 from adapters.http.server.limits import RequestLimits
 from adapters.http.server.logins import HttpLogins
 from adapters.http.urls import QueryOptions, name_in
+from adapters.transport.outbox import Sliced
 from broker.api import CancelReason, Session, Stream
 from broker.model.message import size_of
 from broker.model.stream_settings import MISSED, Start, StartAt, StreamEntry, parse_start
 
 RANGE_MESSAGES: Final = 100
 MAX_RANGE_MESSAGES: Final = 1000
-_RANGE_BYTES: Final = 1 << 20
 _CURSOR: Final = re.compile(r"([0-9A-Za-z_.-]{1,64}):([0-9]{1,18})")
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
@@ -72,12 +72,16 @@ class StreamReading:
             names_a_message = end.at in (StartAt.FIRST, StartAt.LAST, StartAt.SEQUENCE)
             stop = end.value + 1 if end.at is StartAt.SEQUENCE else await stream.resolve(end) + names_a_message
             stop = min(stop, stream.committed + 1)
-            bucket = session.login.delivery
+            bucket, output = session.login.delivery, self._limits.connections.output
             while True:
                 if bucket is not None and position < stop:
                     await bucket.ready()
                 room = limit if bucket is None else min(limit, bucket.room())
-                entries, following, missed = await _read(stream, position, stop, max(room, 1))
+                entries, following, missed = await _read(stream, position, stop, max(room, 1), output.batch())
+                if entries and (wait := output.wait(max([entry.message.body for entry in entries], key=len))):
+                    del entries
+                    await wait
+                    continue
                 # Other requests of the user's may have spent the rate meanwhile.
                 if bucket is None or len(entries) <= bucket.room():
                     break
@@ -86,7 +90,8 @@ class StreamReading:
         if missed:
             self._limits.broker.drops.count(MISSED, f"a reader of {stream.place}", missed)
         messages = [_delivery(entry) for entry in entries]
-        return json_response(Range(messages, _cursor_before(stream, following), following < stop, missed, is_reset))
+        found = Range(messages, _cursor_before(stream, following), following < stop, missed, is_reset)
+        return messages_response(output, found, messages, [entry.message.body for entry in entries])
 
 
 class _StreamEvents(EventResponse):
@@ -97,12 +102,11 @@ class _StreamEvents(EventResponse):
     ) -> None:
         super().__init__(limits, session)
         self._id = stream.id.encode()
-        self._events: list[bytes] = []
         # With an id from the outset, a client that is cut off before its first message comes back to the same place.
         cursor = _cursor_before(stream, position)
         id_field = b"" if cursor is None else b"id: %b\n" % cursor.encode()
         if is_reset:
-            self._events.append(id_field + event({}, b"reset"))
+            self._outbox.add(id_field + event({}, b"reset"))
         else:
             self._opening = id_field
         if stream.is_deleted:  # during the seek; a new one may have its name by now
@@ -113,7 +117,14 @@ class _StreamEvents(EventResponse):
             self._reader.on_missed = self._missed
 
     def deliver(self, entries: list[StreamEntry]) -> None:
-        self._add([b"id: %b:%d\n%b" % (self._id, entry.sequence, event(_delivery(entry))) for entry in entries])
+        room = self._connections.output
+        starts = [b"id: %b:%d\ndata: " % (self._id, entry.sequence) for entry in entries]
+        self._add(
+            [
+                encode(room, start, _delivery(entry), entry.message.body, b"\n\n")
+                for start, entry in zip(starts, entries, strict=True)
+            ]
+        )
 
     def ended(self, why: CancelReason) -> None:
         self._is_finished = True
@@ -125,16 +136,16 @@ class _StreamEvents(EventResponse):
     def _missed(self, first: int, count: int) -> None:
         self._add([b"id: %b:%d\n%b" % (self._id, first + count - 1, event({"count": count}, b"dropped"))])
 
-    def _add(self, events: list[bytes]) -> None:
-        self._events += events
+    def _add(self, events: list[bytes | Sliced]) -> None:
+        for each in events:
+            self._outbox.add(each)
         self._wake.set()
         if self._reader is not None:
             self._reader.pause()
 
     def _chunks(self) -> Iterator[bytes]:
-        due, self._events = b"".join(self._events), []
-        yield from self._pieces(due)
-        if self._reader is not None and not self._events:
+        yield from self._pieces()
+        if self._reader is not None and not self._outbox.items:
             self._reader.resume()
 
 
@@ -164,10 +175,10 @@ async def _begin(stream: Stream, start: Start, after: str | None) -> tuple[int, 
     return int(cursor[2]) + 1, False
 
 
-async def _read(stream: Stream, position: int, stop: int, limit: int) -> tuple[list[StreamEntry], int, int]:
+async def _read(stream: Stream, position: int, stop: int, limit: int, room: int) -> tuple[list[StreamEntry], int, int]:
     """The messages from `position` and before `stop`, where to go on, and how many before them were removed."""
     entries: list[StreamEntry] = []
-    missed, room = 0, _RANGE_BYTES
+    missed = 0
     while position < stop and len(entries) < limit and room > 0 and not stream.is_deleted:
         batch = await stream.read(position, min(limit - len(entries), stop - position), None, room)
         missed += min(batch.missed, stop - position)
@@ -182,6 +193,6 @@ def _cursor_before(stream: Stream, position: int) -> str | None:
 
 
 def _delivery(entry: StreamEntry) -> Delivery:
-    delivery = to_delivery(entry.message)
+    delivery = delivery_of(entry.message)
     delivery.sequence, delivery.time = entry.sequence, _EPOCH + timedelta(microseconds=entry.time_us)
     return delivery

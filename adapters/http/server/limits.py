@@ -10,13 +10,17 @@ from starlette.types import Receive
 
 from adapters.http.errors import Failure, decode_json
 from adapters.http.urls import header
+from adapters.link.waiting import is_set_within
 from adapters.transport.connections import CloseReason, Connections
+from adapters.transport.input_room import FREE_BYTES, InputShare
+from broker.model.settings import usual_message_size
 
 T = TypeVar("T")
 
-_MIB: Final = 1 << 20
-# The server has buffered this much before a route can refuse it, so refusing would save nothing.
-_ALWAYS_FITS: Final = 64 << 10
+_SMALL_LIMIT: Final = 64 << 10
+# The server has buffered up to this much of a request that waits for room, so only a few may.
+_BUFFERED_BYTES: Final = 320 << 10
+_WAIT_SECONDS: Final = 2.0
 # Less than the server gives unfinished requests at shutdown.
 _LAST_COMMIT_SECONDS: Final = 0.6
 
@@ -32,14 +36,14 @@ class RequestLimits:
         self.connections = connections
         self.broker = connections.broker
         self.is_stopping = False
-        self.taken = 0  # by the bodies under way
         self._sleepers: set[asyncio.Event] = set()
         self._commits: set[asyncio.Future[bool]] = set()
         connections.all.add(self)
 
     @property
     def batch_size(self) -> int:
-        return max(self.broker.limits.message_size, 16 * _MIB) * 3 // 2  # the largest message fits, in base64
+        limits = self.broker.limits
+        return max(limits.message_size, usual_message_size(limits.memory)) * 3 // 2  # the largest fits, in base64
 
     def check_running(self) -> None:
         if self.is_stopping:
@@ -90,12 +94,6 @@ class RequestLimits:
             self._sleepers.discard(wake)
             leaving.cancel()
 
-    def check_size(self, size: int, more: int, limit: int, what: str) -> None:
-        if size > limit:
-            raise Failure(413, "too_large", f"{what} is larger than the limit of {limit} bytes")
-        if size > _ALWAYS_FITS and self.taken + more > max(self.broker.limits.memory // 8, self.batch_size, limit):
-            raise Failure(503, "busy", "too many large requests are under way; send this one again shortly")
-
     def _abandon_commits(self) -> None:
         for outcome in self._commits:
             if not outcome.done():
@@ -124,31 +122,46 @@ class _Body:
         self._request = request
         self._limit = limit
         self._what = what
-        self._taken = 0
+        self._share: InputShare | None = None
 
     async def __aenter__(self) -> bytes:
-        limits, limit, what = self._limits, self._limit, self._what
         announced = int(header(self._request, b"content-length") or 0)
-        limits.check_size(announced, announced, limit, what)
         received = bytearray()
         try:
+            await self._make_room(0, announced)
             while True:
                 event = await self._request.receive()
                 if event["type"] != "http.request":
                     raise Failure(400, "invalid", "the request ended before its body did")
                 chunk: bytes = event["body"]
-                limits.check_size(len(received) + len(chunk), len(chunk), limit, what)
-                if limit > _ALWAYS_FITS:
-                    self._taken += len(chunk)
-                    limits.taken += len(chunk)
+                size = len(received) + len(chunk)
+                await self._make_room(size, max(size, announced), event["more_body"])
                 if not event["more_body"] and not received:
                     return chunk
                 received += chunk
                 if not event["more_body"]:
                     return bytes(received)
         except BaseException:
+            received.clear()  # the error's traceback leads here
             await self.__aexit__()
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        self._limits.taken -= self._taken
+        if self._share is not None:
+            self._share.close()
+
+    async def _make_room(self, size: int, needed: int, is_more: bool = True) -> None:
+        if needed > self._limit:
+            raise Failure(413, "too_large", f"{self._what} is larger than the limit of {self._limit} bytes")
+        if needed <= FREE_BYTES or self._limit <= _SMALL_LIMIT:
+            return
+        room = self._limits.connections.input
+        share = self._share = self._share or InputShare(room, lambda: None)
+        share.update(size, needed)
+        if not is_more or share.may_read():
+            return
+        woken = asyncio.Event()
+        share.resume = woken.set
+        if len(room.waiting) * _BUFFERED_BYTES > room.size() or not await is_set_within(woken, _WAIT_SECONDS):
+            room.was_refused = True
+            raise Failure(503, "busy", "too many large requests are under way; send this one again shortly")

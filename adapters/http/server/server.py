@@ -1,8 +1,9 @@
 """Runs an ASGI app on uvicorn, in the site's own event loop. All that reaches into uvicorn is here."""
 
 import asyncio
+import logging
 import socket
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
@@ -18,9 +19,15 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from adapters.http.errors import Failure, invalid
 from adapters.link.waiting import is_set_within
-from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor
+from adapters.transport.connections import CloseReason, Connections
+from adapters.transport.outbox import Outbox
+from adapters.transport.stalls import limit_unsent, unlimit_unsent, unreceived
+from adapters.transport.tls import CERTIFICATE_NAME, TlsAcceptor, peer_address
 from adapters.transport.websocket import HANDOVER
 
+log = logging.getLogger("crossdock.clients")
+
+OUTBOXES: Final = "crossdock.outboxes"  # in a request's scope, what its response has yet to send
 HEAD_BYTES: Final = 64 << 10
 HEAD_SECONDS: Final = 10.0
 BODY_PAUSE_SECONDS: Final = 15.0
@@ -57,18 +64,25 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
+class _Config(uvicorn.Config):
+    site_connections: Connections | None = None  # a standby has none
+
+
 class HttpConnection(HttpToolsProtocol):
     """uvicorn's HTTP/1.1 connection, with the limits of time and size that it lacks."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        limit_unsent(transport)
+        self._site_connections = cast(_Config, self.config).site_connections
+        self._counted = 0  # in the site's room for output
         self.flow = _Flow(transport, self.pipeline)
         self.timeout_keep_alive = IDLE_SECONDS
         self._reading = _Reading.NOTHING
         self._running: RequestResponseCycle | None = None
         self._closes_after_body = False
         self._framing_bytes = 0  # read since the parser last gave us anything of use
-        self._unsent, self._unsent_since = 0, self.loop.time()
+        self._unsent, self._stalled_seconds = 0, 0.0
         self._expires = self.loop.time() + HEAD_SECONDS
         self._timer = self.loop.call_later(_CHECK_SECONDS, self._check)
 
@@ -76,6 +90,7 @@ class HttpConnection(HttpToolsProtocol):
         self._timer.cancel()
         self._unset_keepalive_if_required()
         self._abandon_request()
+        self._count_unsent(0)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -83,9 +98,30 @@ class HttpConnection(HttpToolsProtocol):
         while data and self._reading is not _Reading.REFUSED:
             data = self._parse(data)
 
+    def pause_writing(self) -> None:
+        self._count_unsent(self.transport.get_write_buffer_size())
+        super().pause_writing()
+
     def resume_writing(self) -> None:
-        self._unsent = 0
+        self._unsent, self._stalled_seconds = 0, 0.0
+        self._count_unsent(0)
         super().resume_writing()
+
+    def stalled_output(self) -> int:
+        connections = self._site_connections
+        if connections is None or self._stalled_seconds < connections.stall_seconds:
+            return 0
+        return self._counted + sum([outbox.size for outbox in self._outboxes()])
+
+    def cut_off(self) -> None:
+        if self._site_connections is not None:
+            address = peer_address(self.transport)
+            self._site_connections.count_stalled(address)
+            log.warning("closed the connection from %s: %s", address, CloseReason.STALLED.value)
+        for outbox in self._outboxes():
+            outbox.clear()
+        self._count_unsent(0)
+        self.transport.abort()
 
     def shutdown(self) -> None:
         self._timer.cancel()
@@ -172,6 +208,8 @@ class HttpConnection(HttpToolsProtocol):
             return b""
         if self._should_upgrade():
             self._timer.cancel()
+            self._count_unsent(0)
+            unlimit_unsent(self.transport)
             self.handle_websocket_upgrade()
             return b""
         # Java's client and `curl --http2` offer h2c. The parser then skips the body, and we would publish an empty
@@ -184,10 +222,10 @@ class HttpConnection(HttpToolsProtocol):
 
     def _check(self) -> None:
         self._timer = self.loop.call_later(_CHECK_SECONDS, self._check)
-        now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
-        if not unsent or unsent != self._unsent:
-            self._unsent, self._unsent_since = unsent, now
-        if now - self._unsent_since > UNREAD_SECONDS:
+        now, before = self.loop.time(), self._unsent
+        self._unsent = unreceived(self.transport) if self.transport.get_write_buffer_size() else 0
+        self._stalled_seconds = self._stalled_seconds + _CHECK_SECONDS if 0 < self._unsent == before else 0.0
+        if self._stalled_seconds > UNREAD_SECONDS:
             self.transport.abort()
         elif self.flow.read_paused and self._reading is not _Reading.REFUSED:
             self._expires = max(self._expires, now + HEAD_SECONDS)  # silence proves nothing while we do not read
@@ -210,6 +248,16 @@ class HttpConnection(HttpToolsProtocol):
         self._reading, self._expires = _Reading.REFUSED, self.loop.time() + _LINGER_SECONDS
         if self.transport.can_write_eof():
             self.transport.write_eof()
+
+    def _outboxes(self) -> Sequence[Outbox]:
+        return cast(Sequence[Outbox], () if self._running is None else self._running.scope.get(OUTBOXES, ()))
+
+    def _count_unsent(self, size: int) -> None:
+        connections = self._site_connections
+        if connections is not None and size != self._counted:
+            connections.output.give_back(self._counted - size)
+            connections.set_full(self, size > 0)
+            self._counted = size
 
     def _is_answering(self) -> bool:
         return self._running is not None and not self._running.response_complete
@@ -301,15 +349,15 @@ class _SecureConnection(HttpConnection):
 def _behind(tls: TlsAcceptor) -> type[asyncio.Protocol]:
     """uvicorn asks for a class, and only calls it."""
 
-    def make(**arguments: Any) -> asyncio.Protocol:
+    def make(**arguments: Any) -> asyncio.BaseProtocol:
         return tls.admit(partial(_SecureConnection, **arguments))
 
     return cast(type[asyncio.Protocol], make)
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, tls: TlsAcceptor | None = None) -> None:
-        config = uvicorn.Config(
+    def __init__(self, app: ASGIApp, tls: TlsAcceptor | None = None, connections: Connections | None = None) -> None:
+        config = _Config(
             app,
             http=HttpConnection if tls is None else _behind(tls),
             ws=_WebSocket,
@@ -323,6 +371,7 @@ class HttpServer:
             server_header=False,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
+        config.site_connections = connections
         self._server = _Uvicorn(config)
         self._serving: asyncio.Task[None] | None = None
 

@@ -39,6 +39,7 @@ _CLOSE_CODES: Final = {
     CloseReason.EXPIRED: codes.NOT_AUTHORIZED,
     CloseReason.REVOKED: codes.NOT_AUTHORIZED,
     CloseReason.DISMISSED: codes.ADMINISTRATIVE_ACTION,
+    CloseReason.STALLED: codes.QUOTA_EXCEEDED,
     CloseReason.SHUTDOWN: codes.SHUTTING_DOWN,
 }
 

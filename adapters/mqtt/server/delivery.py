@@ -21,7 +21,6 @@ _OLD_QOS_2_WINDOW: Final = 20
 _FIRST_PREFETCH: Final = 32
 _MAX_PREFETCH: Final = 4096
 _MAX_COST: Final = 4 << 20
-_BYTES_PER_TURN: Final = 1 << 20
 _CLAIMANT: Final = "mqtt"
 _DUP_FLAG: Final = 8
 
@@ -159,7 +158,9 @@ class Deliveries:
         """Before the core session closes, which gives back or keeps claimed whatever is still held."""
         self._is_closed = True
         self._registry.broker.backpressure.sheddable.pop(self, None)
+        self._connection.output_room.waiting.pop(self.wake, None)
         self._settle()
+        self._pending.seal()  # or what waits there would keep its room
         session, own = self._session, self._own
         if own is None and not self._shares and not self._sent:
             return
@@ -245,8 +246,14 @@ class Deliveries:
             self._send_waiting()
         self._settle()
         self._pending.seal()
-        while self._paged_out and not self._connection.is_congested and len(self._sent) < self._window:
+        while self._paged_out and self._has_room():
             self._paged_out.pop().resume()
+
+    def _has_room(self) -> bool:
+        connection = self._connection
+        if connection.is_congested or self.wake in connection.output_room.waiting:
+            return False
+        return len(self._sent) < self._window
 
     def _unsent(self, consumer: QueueConsumer) -> list[int]:
         return [entry.serial for owner, entry in self._waiting if owner is consumer] + list(consumer.subscription.owed)
@@ -274,13 +281,16 @@ class Deliveries:
         return consumer
 
     def _send_waiting(self) -> None:
-        now, budget, done = self._registry.broker.clock.now(), _BYTES_PER_TURN, 0
+        connection, room = self._connection, self._connection.output_room
+        now, budget, done = self._registry.broker.clock.now(), room.batch(), 0
         for item in self._waiting:
             if budget <= 0:
                 self.wake()
                 break
+            if room.is_tight() and not connection.is_congested and room.must_wait(item[1].message.body, self.wake):
+                break
             # The queue has judged the newcomers, some of which have no time to live but may be delivered at once.
-            if self._connection.is_congested or not self._send(item[0], item[1], now, done < self._kept_waiting):
+            if connection.is_congested or not self._send(item[0], item[1], now, done < self._kept_waiting):
                 break
             done += 1
             budget -= item[1].cost

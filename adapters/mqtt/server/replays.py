@@ -15,6 +15,7 @@ from broker.model.message import Message
 from broker.model.settings import TOPIC_EXCHANGE
 from broker.model.topic_syntax import TopicSyntax, to_key_pattern
 
+_PART_BYTES: Final = 512 << 10  # what a search gives at a time, unless one value is larger
 _MOST_PENDING_BYTES: Final = 256 << 10
 _FILTERS_LOADED_AHEAD: Final = 64
 _NEVER: Final = 2  # the retain handling that asks for none
@@ -76,6 +77,9 @@ class Replays:
                 if self._begin_waiting():
                     self._deliveries.flush()
                     self._core.after_commit(self._go_on)
+                return
+            writer.connection.flush_burst()
+            if writer.connection.is_congested or writer.connection.output_room.must_wait_for(_PART_BYTES, self.send):
                 return
             text, (search, grant) = next(iter(self._searches.items()))
             for message in search.take():

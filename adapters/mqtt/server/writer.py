@@ -12,7 +12,8 @@ from adapters.mqtt.server.filters import Grant
 from adapters.mqtt.server.registry import SessionRegistry
 from adapters.mqtt.topics import topic_field
 from adapters.transport.connection import Connection
-from broker.api import Broker
+from adapters.transport.outbox import Sliced
+from broker.api import LARGE_BODY, Broker
 from broker.model.message import Message
 
 MAX_ALIASES: Final = 64
@@ -32,21 +33,23 @@ class PendingAcks:
         self.size = 0  # of all that waits
         self._connection = connection
         self._broker = broker
-        self._open: list[bytes] = []
-        self._sealed: list[list[bytes]] = []
+        self._open: list[bytes | Sliced] = []
+        self._sealed: list[list[bytes | Sliced]] = []
 
-    def add(self, packet: bytes) -> None:
+    def add(self, packet: bytes | Sliced) -> None:
         """Send once all that is done before the next `seal` is durable."""
         self._open.append(packet)
-        self.size += len(packet)
+        self._count(packet)
 
-    def follow(self, packet: bytes) -> None:
+    def follow(self, packet: bytes | Sliced) -> None:
         """Send as soon as the earlier packets have gone."""
         if self.size:
             (self._open or self._sealed[-1]).append(packet)
-            self.size += len(packet)
-        else:
+            self._count(packet)
+        elif isinstance(packet, bytes):
             self._connection.send(packet)
+        else:
+            self._connection.send_sliced(packet)
 
     def seal(self) -> None:
         if self._open:
@@ -55,9 +58,14 @@ class PendingAcks:
             self._broker.after_commit(self._release)
 
     def _release(self) -> None:
-        data = b"".join(self._sealed.pop(0))
-        self.size -= len(data)
-        self._connection.send(data)
+        self.size -= self._connection.send_counted(self._sealed.pop(0))
+
+    def _count(self, packet: bytes | Sliced) -> None:
+        if isinstance(packet, bytes):
+            self.size += len(packet)
+            self._connection.output_room.used += len(packet)
+        else:
+            self.size += packet.size
 
 
 class ClientLimits:
@@ -98,12 +106,12 @@ class PublishWriter:
         self._aliases: dict[bytes, int] = {}
 
     def send_at_most_once(self, message: Message, grant: Grant) -> None:
-        if self.connection.is_overflowing() or self.pending.size > _MOST_PENDING_BYTES:
+        if self.connection.is_overflowing(message.body) or self.pending.size > _MOST_PENDING_BYTES:
             self.drop("it reads too slowly")
         elif packet := self.encode(message, grant, 0, 0, message.ttl_ms):
             self.pending.follow(packet)
 
-    def encode(self, message: Message, grant: Grant, flags: int, packet_id: int, ttl_ms: int) -> bytes:
+    def encode(self, message: Message, grant: Grant, flags: int, packet_id: int, ttl_ms: int) -> bytes | Sliced:
         """Empty, and counted as dropped, if the client cannot take a packet so large. Any other must be sent."""
         if message.retain and grant.keeps_retain:
             flags |= 1
@@ -123,14 +131,19 @@ class PublishWriter:
                 new_alias = len(self._aliases) + 1
                 raw += encode_number(properties.TOPIC_ALIAS, new_alias)
             tail += varint(len(raw)) + raw
-        packet = encode_publish(_FIRST | flags, head + tail, message.body)
-        if len(packet) > self._packet_size:
+        body = message.body
+        is_large = len(body) >= LARGE_BODY
+        if is_large:
+            packet = bytes([_FIRST | flags]) + varint(min(len(head) + len(tail) + len(body), MAX_VARINT)) + head + tail
+        else:
+            packet = encode_publish(_FIRST | flags, head + tail, body)
+        if len(packet) + (len(body) if is_large else 0) > self._packet_size:
             self.drop("larger than its Maximum Packet Size")
             return b""
         if new_alias:
             self._aliases[key] = new_alias
         self.registry.sent += 1
-        return packet
+        return Sliced(self.connection.output_room, packet, body) if is_large else packet
 
     def drop(self, cause: str, number: int = 1) -> None:
         self.registry.broker.drops.count(cause, f"MQTT session {self._name!r}", number)

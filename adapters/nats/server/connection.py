@@ -96,6 +96,8 @@ class NatsConnection:
         # At shutdown an error would keep clients from reconnecting.
         if reason is CloseReason.SILENT:
             self._send_error("Stale Connection" if self._is_logged_in else "Authentication Timeout")
+        elif reason is CloseReason.STALLED:
+            self._send_error(f"Stale Connection: {reason.value}")
         elif reason is CloseReason.EXPIRED:
             self._send_error("User Authentication Expired")
         elif reason is CloseReason.REVOKED:

@@ -72,6 +72,7 @@ class StompConnection:
                 self._in_turn(partial(self._fail, _cause(error), receipt), last=True)
                 position = len(data)
         self._await_commit()
+        connection.unfinished, connection.announced = (0, 0) if self._is_ending else decoder.progress()
         return len(data) if self._is_ending else position
 
     def congested(self, on: bool) -> None:
@@ -92,6 +93,7 @@ class StompConnection:
 
     def closed(self) -> None:
         self._transactions.abort_all()
+        self._decoder = Decoder(0, self._decoder.version)  # frees an unfinished body before the collector comes
         if self._is_logged_in:
             self._session.close()
 

@@ -13,6 +13,7 @@ from adapters.stomp.server.declarations import flag, is_durable, lasting_queue, 
 from adapters.transport.connection import Connection
 from broker.api import (
     ACK_TIMEOUT_MS,
+    LARGE_BODY,
     UNLIMITED,
     CancelReason,
     ConsumeOptions,
@@ -81,19 +82,22 @@ class Consumer:
             destination = format_destination(message.exchange, message.key)
             self._destination_line = header_lines({"destination": destination}, version)
         delivery = b"%b%d" % (self._id_prefix, serial)
-        self._owner.connection.send(
-            _MESSAGE
-            % (
-                self._subscription_line,
-                self._destination_line,
-                delivery,
-                b"ack:%b\n" % delivery if self._shows_ack else b"",
-                redelivered,
-                message_lines(message, version),
-                len(message.body),
-                message.body,
-            )
+        body = message.body
+        is_large = len(body) >= LARGE_BODY
+        frame = _MESSAGE % (
+            self._subscription_line,
+            self._destination_line,
+            delivery,
+            b"ack:%b\n" % delivery if self._shows_ack else b"",
+            redelivered,
+            message_lines(message, version),
+            len(body),
+            b"" if is_large else body,
         )
+        if is_large:
+            self._owner.connection.send_large(frame[:-1], body, frame[-1:])
+        else:
+            self._owner.connection.send(frame)
 
 
 class Ack(Struct, gc=False):

@@ -10,6 +10,7 @@ from tests.support.wait import wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
 SMALL = "limits: {memory: 128MiB}\n"  # publishers wait from 22 MiB on
+LARGE_MESSAGES = "limits: {memory: 128MiB, message_size: 16MiB}\n"
 
 
 def wait_for_check(site):

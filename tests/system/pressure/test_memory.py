@@ -10,6 +10,7 @@ from tests.support import amqp
 from tests.support.wait import wait_until
 from tests.system.pressure.support import (
     KIB,
+    LARGE_MESSAGES,
     MIB,
     SMALL,
     Device,
@@ -93,7 +94,7 @@ def test_open_transactions_share_one_bound(make_site):
 
     def begin(channel):
         channel.tx_select()
-        for _ in range(20):
+        for _ in range(6):
             channel.basic_publish("", "q", body)
         channel.queue_declare("q", passive=True)
 
@@ -106,7 +107,7 @@ def test_open_transactions_share_one_bound(make_site):
         with amqp.channel(site) as third:
             begin(third)
             third.tx_commit()
-    assert amqp.depth(site, "q") == 20
+    assert amqp.depth(site, "q") == 6
 
 
 def shovels(count, source, destination):
@@ -120,15 +121,15 @@ def test_copies_toward_a_full_queue_all_arrive_once_it_is_emptied(make_site, mak
     if way in ("within", "stream"):
         source = "topic: big" if way == "within" else "stream: log"
         log = "streams: {log: {bind: {topic: big}}}\n"
-        a = b = owner = make_site(SMALL + FULL + log + shovels(count, source, "queue: in"))
+        a = b = owner = make_site(LARGE_MESSAGES + FULL + log + shovels(count, source, "queue: in"))
     elif way == "push":
-        b = make_site(f"site: b\n{SMALL}{FULL}")
+        b = make_site(f"site: b\n{LARGE_MESSAGES}{FULL}")
         links = remote("b", b.port("http")) + shovels(count, "topic: big", "remote: b, queue: in")
-        a = owner = make_site(f"site: a\n{SMALL}{links}")
+        a = owner = make_site(f"site: a\n{LARGE_MESSAGES}{links}")
     else:
-        a = make_site(f"site: a\n{SMALL}")
+        a = make_site(f"site: a\n{LARGE_MESSAGES}")
         links = remote("a", a.port("http")) + shovels(count, "remote: a, topic: big", "queue: in")
-        b = owner = make_site(f"site: b\n{SMALL}{FULL}{links}")
+        b = owner = make_site(f"site: b\n{LARGE_MESSAGES}{FULL}{links}")
     for number in range(count):
         link_of(owner, f"s{number}", state="running")
     amqp.publish(b, "in", [b"first"])
@@ -143,7 +144,7 @@ def test_copies_toward_a_full_queue_all_arrive_once_it_is_emptied(make_site, mak
 @pytest.mark.parametrize("fate", ["vanishes", "is removed"])
 def test_claims_for_a_plant_that_has_gone_block_nobody(make_site, make_line, fate):
     count, sent = 8, bodies(8, 4 * MIB)
-    hub = make_site(f"site: hub\n{SMALL}")
+    hub = make_site(f"site: hub\n{LARGE_MESSAGES}")
     line = make_line(hub.port("http"))
     links = "".join(
         f"  s{n}: {{from: {{remote: hub, topic: t/{n}}}, to: {{queue: in}}, {QUICK_RETRY}}}\n" for n in range(count)
@@ -201,7 +202,9 @@ def test_a_shovel_empties_a_queue_that_has_filled_the_memory_store(make_site):
 def test_a_slow_link_that_holds_its_part_of_the_memory_holds_up_no_other(make_site):
     sizes = {"giant": 15 * MIB, "large": 4 * MIB, "medium": 100 * KIB}
     links = "".join(f"  {name}: {{from: {{queue: {name}}}, to: {{queue: {name}.in}}}}\n" for name in sizes)
-    site = make_site(f"{SMALL}shovels:\n  slow: {{from: {{queue: slow}}, to: {{queue: in}}, rate: 1/h}}\n{links}")
+    site = make_site(
+        f"{LARGE_MESSAGES}shovels:\n  slow: {{from: {{queue: slow}}, to: {{queue: in}}, rate: 1/h}}\n{links}"
+    )
     for name in ("slow", *sizes):
         link_of(site, name, state="running")
     amqp.publish(site, "slow", bodies(70, 100 * KIB))

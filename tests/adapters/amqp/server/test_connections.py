@@ -185,10 +185,10 @@ def test_open_transactions_and_unfinished_messages_are_bounded(closed_site):
         bare.open().send(1, Method.TX_SELECT)
         bare.expect(Method.TX_SELECT_OK)
         for _ in range(3):  # Committing gives the room back.
-            bare.write(12 * publish_frames("nowhere", bytes(1 << 20)) + encode_method(1, Method.TX_COMMIT))
+            bare.write(8 * publish_frames("nowhere", bytes(1 << 20)) + encode_method(1, Method.TX_COMMIT))
             bare.expect(Method.TX_COMMIT_OK)
-        bare.write(33 * publish_frames("nowhere", bytes(1 << 20)))
-        assert "more than 33554432 bytes" in bare.expect_close(506)
+        bare.write(10 * publish_frames("nowhere", bytes(1 << 20)))
+        assert "more than 9786709 bytes" in bare.expect_close(506)
     with Bare(closed_site) as bare:
         bare.open(channel_max=64)
         for number in range(2, 40):

@@ -172,19 +172,14 @@ def test_a_body_that_is_cut_short_is_not_published(web, queue):
     assert bodies(drain(web, queue)) == ["whole"]
 
 
-def test_bodies_in_flight_are_bounded(web, queue):
-    path = f"/v1/queues/{queue}"
-
-    def has_room():
-        with connect(web, head(path, f"Content-Length: {MESSAGE_SIZE}", "Expect: 100-continue")) as sock:
-            return sock.recv(100).startswith(b"HTTP/1.1 100")
-
-    with connect(web, head(path, f"Content-Length: {24 << 20}", "Content-Type: application/x-ndjson")) as sock:
-        sock.sendall(b" " * ((24 << 20) - 1))
-        wait_until(lambda: not has_room())
-        assert_error(web.http("POST", path, b"x" * MESSAGE_SIZE), 503, "busy", "under way")
-        publish(web, path, b"a small one still fits")
-    wait_until(has_room)
+def test_bodies_in_flight_are_bounded(make_site):
+    site, path, size = make_site("limits: {memory: 128MiB, message_size: 4MiB}\nqueues: {q: }"), "/v1/queues/q", 4 << 20
+    with connect(site, head(path, f"Content-Length: {size}", "Expect: 100-continue")) as sock:
+        assert sock.recv(100).startswith(b"HTTP/1.1 100")
+        sock.sendall(bytes(size - 1))
+        assert_error(site.http("POST", path, bytes(size)), 503, "busy", "under way")
+        publish(site, path, bytes(size // 4))
+    wait_until(lambda: site.http("POST", path, bytes(size)).status == 202)
 
 
 def test_the_answer_waits_for_the_commit(web, queue):
