@@ -225,7 +225,12 @@ class JetStreamClient:
         if self.replies.waiting_bytes:  # so it sees what this client was told, or is about to be
             await self._session.stored()
         subject = publish.subject[len(_API) :].decode(errors="replace")
-        self.replies.answer(publish.reply, await _answer(self._caller, subject, publish.body))
+        answer = await _answer(self._caller, subject, publish.body)
+        while subject.startswith("STREAM.MSG.GET.") and (room := self._connection.output_room.wait(answer)) is not None:
+            del answer
+            await room
+            answer = await _answer(self._caller, subject, publish.body)
+        self.replies.answer(publish.reply, answer)
 
     def _keep_replies_few(self) -> None:
         if self.replies.waiting_bytes > MAX_WAITING_BYTES and not self._connection.is_held:

@@ -14,7 +14,8 @@ from adapters.nats.jetstream.consumer_config import SHORTEST_HEARTBEAT, stored_c
 from adapters.nats.jetstream.wire_format import PullRequest, milliseconds, shown_name
 from adapters.nats.subscriptions import Subscription, Subscriptions
 from adapters.transport.connection import Connection
-from broker.api import BATCH, NEVER, Acks, ConsumerGroup, GroupDelivery, Session
+from adapters.transport.outbox import Sliced
+from broker.api import BATCH, LARGE_BODY, NEVER, Acks, ConsumerGroup, GroupDelivery, Session
 from broker.model.errors import Refused
 
 # Past this, deliveries wait and the connection is not read. It is about 10,000 acknowledgements of publishes.
@@ -42,7 +43,7 @@ class ReplyWriter:
         self.receivers: dict[Subscription, dict[Receiver, None]] = {}
         self._connection = connection
         self.subscriptions = subscriptions
-        self._gathered: list[bytes] = []
+        self._gathered: list[bytes | Sliced] = []
         self._wakes: dict[Callable[[], None], None] = {}
 
     def answer(self, reply: bytes, body: bytes, headers: bytes = b"") -> None:
@@ -52,19 +53,36 @@ class ReplyWriter:
 
     def send(self, to: Subscription, subject: bytes, reply: bytes, headers: bytes, body: bytes, waits: bool) -> None:
         """`waits` for the commit of all that was done in this turn of the loop."""
+        if len(body) >= LARGE_BODY:
+            self._send_large(self.subscriptions.slice_for(to, subject, reply, headers, body), waits)
+            return
         frame = self.subscriptions.encode_for(to, subject, reply, headers, body)
         if not (waits or self.waiting_bytes):
             self._connection.send(frame)
         elif frame:
-            if not self._gathered:
-                asyncio.get_running_loop().call_soon(self._seal)
-            self._gathered.append(frame)
-            self.waiting_bytes += len(frame)
+            self._gather(frame, len(frame))
+            self._connection.output_room.used += len(frame)
 
-    def has_room(self, wake: Callable[[], None]) -> bool:
+    def _send_large(self, message: Sliced | None, waits: bool) -> None:
+        if message is not None and (waits or self.waiting_bytes):
+            self._gather(message, message.size)
+        elif message is not None:
+            self._connection.send_sliced(message)
+
+    def _gather(self, frame: bytes | Sliced, size: int) -> None:
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._seal)
+        self._gathered.append(frame)
+        self.waiting_bytes += size
+
+    def has_room(self, wake: Callable[[], None], body: bytes = b"") -> bool:
         """If not, `wake` is called when that may have changed."""
         connection, bucket = self._connection, self.session.login.delivery
-        if connection.is_overflowing() or connection.is_congested or self.waiting_bytes > MAX_WAITING_BYTES:
+        room = connection.output_room
+        if room.is_tight() and (wake in room.waiting or connection.must_wait_to_send(body, wake)):
+            return False
+        is_waiting = self.waiting_bytes > 0 and self.waiting_bytes > min(MAX_WAITING_BYTES, 4 * room.batch())
+        if connection.is_overflowing() or connection.is_congested or is_waiting:
             self._wakes[wake] = None
             return False
         return bucket is None or bucket.share(wake) > 0
@@ -97,11 +115,10 @@ class ReplyWriter:
 
     def _seal(self) -> None:
         frames, self._gathered = self._gathered, []
-        self.session.after_commit(partial(self._flush, b"".join(frames)))
+        self.session.after_commit(partial(self._flush, frames))
 
-    def _flush(self, frames: bytes) -> None:
-        self.waiting_bytes -= len(frames)
-        self._connection.send(frames)
+    def _flush(self, frames: list[bytes | Sliced]) -> None:
+        self.waiting_bytes -= self._connection.send_counted(frames)
         self.wake()
 
 
@@ -210,7 +227,7 @@ class Pull:
 
     def take(self, delivery: GroupDelivery) -> bool:
         replies = self._replies
-        if not replies.has_room(self._consumer.wake):
+        if not replies.has_room(self._consumer.wake, delivery.entry.message.body):
             return False
         out = self._encoder.encode(delivery)
         if self._request.max_bytes:
@@ -316,7 +333,7 @@ class Push:
             return False
         encoder, out, passed_over = self._encoder, None, 0
         for subscription, replies in self._to:
-            if replies.has_room(self._consumer.wake):
+            if replies.has_room(self._consumer.wake, delivery.entry.message.body):
                 out = out or encoder.encode(delivery)
                 replies.send(subscription, out.subject, out.reply, out.headers, out.body, encoder.waits)
                 replies.spend(len(out.body))
