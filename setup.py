@@ -21,7 +21,7 @@ HOT = {
     "broker/model": "clock effective groups header_match key_index memory_cost sender_headers topics",
     "broker/queues": "backlog fan_out paged_fifo paging queue round_robin subscription",
     "broker/routing": "exchange federate publish route_cache router vhost",
-    "broker/runtime": "agenda backpressure bodies context fair_share in_flight trace_log workload",
+    "broker/runtime": "agenda backpressure bodies context fair_share in_flight output_room trace_log workload",
     "broker/session": "admin_session declare federation link_session login session streams",
     "broker/store": "blocks dedup dedup_segments fingerprint journal pages records rows tail",
     "broker/streams": "followers log reading stream",
@@ -42,7 +42,7 @@ HOT = {
     "adapters/site": "already_received batches channel codec congestion receiver",
     "adapters/stomp": "codec convert",
     "adapters/stomp/server": "connection subscriptions",
-    "adapters/transport": "connection heartbeat integers text websocket_ping",
+    "adapters/transport": "connection heartbeat input_room integers outbox text websocket_ping",
     "gateway/links": "dedup failures rewrite transfer",
 }
 WISH = os.environ.get("CROSSDOCK_COMPILE", "")
