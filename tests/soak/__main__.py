@@ -31,6 +31,7 @@ def main():
         "--rate", type=_between(int, 1, 200), default=50, help="messages a second on each path (default: 50)"
     )
     parser.add_argument("--keep", action="store_true", help="keep the logs and stores of a run that passes, too")
+    parser.add_argument("--forked", action="store_true", help="restart sites quickly, and leave their peaks unjudged")
     options = parser.parse_args()
 
     logging.disable()  # The client libraries log every broken connection.
@@ -38,7 +39,7 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="crossdock-soak-"))
     say(f"Seed {options.seed}, {options.minutes:g} min, {options.rate} messages a second on each path, in {folder}")
     try:
-        outcome = soak(folder, options.seed, options.minutes * 60, options.rate, say)
+        outcome = soak(folder, options.seed, options.minutes * 60, options.rate, say, options.forked)
     except (UnavailableError, AssertionError) as error:
         sys.exit(f"error: the run could not start: {error}")
     except KeyboardInterrupt:

@@ -22,8 +22,9 @@ SLOW_LINE = "edge-far"
 WINDOWS = (8192, 16, 256)
 SLOW_WINDOWS = (8192, 128, 512)  # 16 messages in each round trip would be fewer than are published
 # Counted copy by copy, each surge is more than the 22 MiB that messages may take of a site's 128.
+MEMORY_MIB = 128
 DEVICES, BROADCAST_BYTES = 40, 1 << 20
-FLOOD_LINKS, FLOOD_MESSAGES, FLOOD_BYTES = [f"flood-{n}" for n in range(8)], 3, 2 << 20
+FLOOD_LINKS, FLOOD_MESSAGES, FLOOD_BYTES = [f"flood-{n}" for n in range(8)], 3, 2_000_000
 
 
 class End(NamedTuple):
@@ -167,7 +168,7 @@ PATHS = (
 _COMMON = """
 site: {site}
 store: disk/store
-limits: {{memory: 128MiB, disk_free: 1MiB, trace: 1MiB}}
+limits: {{memory: {memory}MiB, disk_free: 1MiB, trace: 1MiB}}
 """
 _ROUTES = {
     "edge": """
@@ -241,7 +242,7 @@ def routes(site, lines, rate, edition=0):
     """Each edition differs from the last in every link, and every second one in every remote too."""
     kept = max(5000, 150 * rate)  # outlasts any outage, yet fills early, so that later growth is a leak
     seen = max(4000, 80 * rate)  # likewise for a witness, which has only its reader's outages to outlast
-    text = _COMMON.format(site=site) + "remotes:\n"
+    text = _COMMON.format(site=site, memory=MEMORY_MIB) + "remotes:\n"
     for name, line in lines.items():
         dialler, remote = name.split("-")
         if dialler == site:

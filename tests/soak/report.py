@@ -56,7 +56,8 @@ def _trends(samples):
             rows.append(
                 (f"{site} {trend.measure}{'' if is_count else ', MiB'}", f"{trend.seconds:.0f} s", *values, verdict)
             )
-    return _table(rows)
+    peaks = ", ".join(f"{site} {trends.most_memory(its) / trends.MIB:.1f}" for site, its in samples.items())
+    return f"{_table(rows)}\nThe most memory of any process, in MiB: {peaks}"
 
 
 def _table(rows):

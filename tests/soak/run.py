@@ -17,6 +17,7 @@ class Outcome:
     dealt: Counter = field(default_factory=Counter)
     samples: dict = field(default_factory=dict)  # by site
     nacks: list = field(default_factory=list)
+    judges_peak: bool = True  # a fork has every module in its memory, needed or not
 
     def failures(self):
         growth = [
@@ -25,14 +26,19 @@ class Outcome:
             for trend in trends.trends(samples)
             if trend.grows
         ]
-        return [breach for tally in self.tallies for breach in tally.breaches()] + growth + self.nacks
+        excess = [
+            f"{site}: memory peaked at {most / trends.MIB:.1f} MiB, past its limit of {layout.MEMORY_MIB}"
+            for site, samples in self.samples.items()
+            if self.judges_peak and (most := trends.most_memory(samples)) > layout.MEMORY_MIB * trends.MIB
+        ]
+        return [breach for tally in self.tallies for breach in tally.breaches()] + growth + excess + self.nacks
 
 
-def soak(folder, seed, seconds, rate, say):
-    world = World(folder, seed, rate)
+def soak(folder, seed, seconds, rate, say, forked=False):
+    world = World(folder, seed, rate, forked)
     with world.cleanup:
         world.start()
-        outcome = Outcome(world.tallies)
+        outcome = Outcome(world.tallies, judges_peak=not forked)
         with (folder / "faults.log").open("w", buffering=1) as log:
             _deal_all(world, faults.plan(seed, seconds), outcome, log, say)
         say("Healed. Draining.")
@@ -42,6 +48,7 @@ def soak(folder, seed, seconds, rate, say):
             _inspect(world, outcome)
         except (AssertionError, OSError) as error:
             outcome.nacks.append(f"{error}\n{world.describe()}")
+        _sample(world, outcome)
         world.stop_applications()
         outcome.dealt["regular cut", layout.SLOW_LINE] = world.lines[layout.SLOW_LINE].cuts
         outcome.nacks += world.crashes()
@@ -78,12 +85,16 @@ def _deal_all(world, plan, outcome, log, say):
         dealer.result()
 
 
+def _sample(world, outcome):
+    for name, site in world.sites.items():
+        if sample := trends.sample(site):
+            outcome.samples.setdefault(name, []).append(sample)
+
+
 def _watch(world, dealers, outcome, say):
     start, minutes = time.monotonic(), 0
     while not all(dealer.done() for dealer in dealers):
-        for name, site in world.sites.items():
-            if sample := trends.sample(site):
-                outcome.samples.setdefault(name, []).append(sample)
+        _sample(world, outcome)
         if time.monotonic() - start >= 60 * (minutes + 1):
             minutes += 1
             confirmed = sum(each.outbox.confirmed for each in world.publishers)

@@ -127,6 +127,14 @@ def test_growth_is_a_floor_that_keeps_rising(measure, unit, shape, grows):
     assert Outcome([], samples={"hub": samples}).failures() == [f"hub: {measure} grows"] * grows
 
 
+def test_a_peak_past_the_limit_fails_even_in_a_short_life():
+    samples = [Sample(0, 1, MIB, 0, 0, 129 * MIB), *[Sample(at, 2, MIB, 0, 0, 128 * MIB) for at in range(1, 9)]]
+    assert Outcome([], samples={"hub": samples}).failures() == [
+        "hub: memory peaked at 129.0 MiB, past its limit of 128"
+    ]
+    assert Outcome([], samples={"hub": samples[1:]}).failures() == []
+
+
 def test_restarts_do_not_hide_a_leak():
     lives = [(1, 100), (2, 400), (3, 100), (4, 100)]
     ages = [(pid, age) for pid, seconds in lives for age in range(seconds)]

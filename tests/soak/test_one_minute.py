@@ -22,7 +22,7 @@ def test_a_minute_of_faults_breaks_no_promise(tmp_path):
     except UnavailableError as error:
         (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(str(error))
     log = tmp_path / "soak.log"
-    command = [sys.executable, "-m", "tests.soak", "--minutes", "1", "--seed", str(SEED), "--rate", "10"]
+    command = [sys.executable, "-m", "tests.soak", "--minutes", "1", "--seed", str(SEED), "--rate", "10", "--forked"]
     run = Process(command, log, {"PYTHONPATH": search_path(), "TMPDIR": str(tmp_path)})
     try:
         assert run.wait(600) == 0, log.read_text()

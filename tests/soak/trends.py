@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.usage import peak_mib
+
 MIB = 1 << 20
 # By how much a floor may rise.
 ALLOWANCES = {"memory": 8 * MIB, "descriptors": 4, "disk": 8 * MIB}
@@ -19,6 +21,7 @@ class Sample(NamedTuple):
     memory: int
     descriptors: int
     disk: int
+    most_memory: int = 0  # that the process has ever had, also between samples
 
 
 class Trend(NamedTuple):
@@ -49,8 +52,14 @@ def sample(site):
         process = psutil.Process(site.pid)
         disk = sum(file.stat().st_size for file in (site.folder / "disk/store").glob("store.db*"))
         if memory := process.memory_info().rss:
-            return Sample(time.monotonic(), process.pid, memory, process.num_fds(), disk)
+            most = int(peak_mib(site.pid) * MIB)
+            return Sample(time.monotonic(), process.pid, memory, process.num_fds(), disk, most)
     return None
+
+
+def most_memory(samples):
+    """Of all the site's processes."""
+    return max(each.most_memory for each in samples)
 
 
 def trends(samples):

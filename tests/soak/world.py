@@ -40,7 +40,8 @@ class _Endpoint(Webhook):
 
 
 class World:
-    def __init__(self, folder, seed, rate):
+    def __init__(self, folder, seed, rate, forked=False):
+        self._forked = forked
         self._folder, self._seed, self._rate = folder, seed, rate
         self.cleanup = contextlib.ExitStack()
         self.publishers, self.readers, self.tallies = [], [], []
@@ -127,8 +128,8 @@ class World:
         return thing
 
     def _site(self, name):
-        options = trick("") if name == "edge" else {"launcher": faults.LAUNCHER, "forked": True}
-        return Site(self._folder / name, "", layout.PROTOCOLS, **options)
+        options = trick("") if name == "edge" else {"launcher": faults.LAUNCHER}
+        return Site(self._folder / name, "", layout.PROTOCOLS, **options | {"forked": self._forked})
 
     def _add(self, path):
         def place(end):
