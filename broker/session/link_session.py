@@ -180,8 +180,8 @@ class LinkSession(Session):
     def watch_room(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
         """`changed` may only take note. Returns what ends the watch."""
         queue = self._queue(name)
-        queue.watchers.append(changed)
-        return lambda: queue.watchers.remove(changed)
+        queue.watch(changed)
+        return lambda: queue.unwatch(changed)
 
     def watch_next(self, name: str, changed: Callable[[], None]) -> Callable[[], None]:
         """Likewise, but it is called once. All who wait so for one queue cost it one watcher."""

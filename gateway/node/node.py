@@ -1,6 +1,7 @@
 """One node of a site: gets the store, starts its parts in order, and stops them in reverse."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -28,6 +29,7 @@ from gateway.links.plan import LinkPlan
 from gateway.links.renames import Renames
 from gateway.listeners.manager import Listeners, MakeWeb, make_servers
 from gateway.listeners.sockets import CannotListen, PendingListeners, describe, tls_acceptor
+from gateway.node.memory_gauge import watch_memory
 from gateway.node.open_store import RunOptions, acquire, mark_owner
 from gateway.node.tuning import tune_process
 from gateway.observe.health.monitor import Health
@@ -84,6 +86,8 @@ class Node:
         store = await acquire(pending, options, stop)
         if store is None:
             return
+        parts.callback(gc.enable)
+        gc.disable()  # a start makes very many objects, which last; `tune_process` ends this
         try:
             if self._catch_up():
                 pending.abandon()
@@ -98,7 +102,8 @@ class Node:
         if isinstance(routes.store, Path):
             mark_owner(routes.store, options.file)
         applied, reloader = await self._start(broker, store, authenticator, pending, parts)
-        parts.callback(tune_process())
+        parts.callback(tune_process(broker))
+        parts.callback(watch_memory(broker))
         listening = ", ".join(describe(each) + " with TLS" * bool(each.tls) for each in routes.listeners)
         log.info("site %s is ready: %s", routes.site, listening or "no listeners")
         self._reloader = reloader
