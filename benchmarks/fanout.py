@@ -109,7 +109,7 @@ def measure(folder: Path, work: Work, is_peer: bool = False) -> Figures:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if is_peer:
-        with Mosquitto(folder.resolve() / "peer", "max_inflight_messages 1024") as peer:
+        with Mosquitto(folder.resolve() / "peer", "max_inflight_messages 1024", "newest") as peer:
             return _measure(peer, work)
     with Site(folder.resolve() / "site", f"limits: {{memory: {work.memory}}}", ("mqtt", "http")) as site:
         return _measure(site, work)

@@ -15,16 +15,11 @@ from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
-
-from benchmarks.usage import cpu_seconds, peak_mib
+from benchmarks.usage import cpu_seconds, peak_mib, written_bytes
 from tests.adapters.mqtt.server import raw
 from tests.support.site import Site
 from tests.support.wait import wait_until
 
-_MOST_MEMORY_MIB = 300
-_MOST_RESTART_SECONDS = 3
-_MOST_WAIT_MS = 50
 _WINDOW = 1000
 _LONE_VALUES = 5000
 _PER_PLANT = 1000
@@ -119,25 +114,16 @@ class Run:
             wait_until(lambda: far.links()["all"]["moved"] >= count, 600, "the values to cross")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--count", type=int, default=1_000_000, help="topics (default: a million)")
-    parser.add_argument("--memory", default="512MiB", help="`limits.memory` (default: 512MiB)")
-    parser.add_argument("--folder", help="where to put the store")
-    options = parser.parse_args()
-    count, routes = options.count, f"store: store\nlimits: {{memory: {options.memory}}}\n"
+def measure(folder: Path, count: int = 1_000_000, memory: str = "512MiB") -> tuple[float, float, float]:
+    """The peak in MiB, the seconds until the site is ready after a kill, and the longest wait in ms."""
     numbers = random.Random(0).sample(range(count), count)
-    with (
-        tempfile.TemporaryDirectory(dir=options.folder) as folder,
-        closing(Site(Path(folder) / "hub", routes, ["mqtt", "http"])) as site,
-    ):
-        run = Run(site.start(), count)
+    with Site(folder / "hub", f"store: store\nlimits: {{memory: {memory}}}\n", ["mqtt", "http"]) as site:
+        run = Run(site, count)
         run.retain("retain, plant by plant", list(range(count)))
         run.retain("replace, in random order", numbers[: count // 10])
-        written = psutil.Process(site.pid).io_counters().write_bytes
+        written = written_bytes(site.pid)
         run.retain("replace, one at a time", random.Random(1).choices(numbers, k=_LONE_VALUES), 1)
-        written = psutil.Process(site.pid).io_counters().write_bytes - written
-        print(f"each of those wrote {written / _LONE_VALUES / 1000:.0f} KB to disk")
+        print(f"each of those wrote {(written_bytes(site.pid) - written) / _LONE_VALUES / 1000:.0f} KB to disk")
         site.kill()
         began = time.perf_counter()
         site.start()
@@ -147,10 +133,19 @@ def main() -> None:
         run.subscribe("plant/+/device/7/+", 0, range(7, count, _PER_PLANT))
         for qos in (0, 1):
             run.subscribe("#", qos, range(count))
-        run.federate(Path(folder) / "far")
+        run.federate(folder / "far")
         site.stop()
-    if run.peak >= _MOST_MEMORY_MIB or restart >= _MOST_RESTART_SECONDS or run.busiest >= _MOST_WAIT_MS:
-        sys.exit(f"missed the goal of {_MOST_MEMORY_MIB} MiB, {_MOST_RESTART_SECONDS} s and {_MOST_WAIT_MS} ms")
+    return run.peak, restart, run.busiest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--count", type=int, default=1_000_000, help="topics (default: a million)")
+    parser.add_argument("--memory", default="512MiB", help="`limits.memory` (default: 512MiB)")
+    parser.add_argument("--folder", help="where to put the store")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        measure(Path(folder), options.count, options.memory)
 
 
 if __name__ == "__main__":

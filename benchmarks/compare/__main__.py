@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,14 +20,16 @@ import psutil
 from benchmarks.compare import report, rounds, scaling, slow_rows
 from benchmarks.compare.brokers import OURS, Brokers, Stage
 from benchmarks.compare.rows import ROWS, Row
+from benchmarks.compare.scale import SCALE_ROWS
 from tests.support.build import PROJECT, search_path
 
 _ROWS = {row.name: row for row in ROWS}
 _SLOW = [row.name for row in slow_rows.SLOW_ROWS]
-_NAMES = [*_ROWS, *scaling.SIZES, *_SLOW]
+_NAMES = [*_ROWS, *scaling.SIZES, *SCALE_ROWS, *_SLOW]
 _GROUPS = {
     "targets": [*(row.name for row in ROWS if row.target or row.name == "quorum"), *_SLOW],
     "scaling": list(scaling.SIZES),
+    "at-scale": list(SCALE_ROWS),
     "slow-lines": _SLOW,
 }
 
@@ -86,6 +88,10 @@ def _run(name: str, options: argparse.Namespace, brokers: Brokers, folder: Path,
     if name in scaling.SIZES:
         results["scaling"][name] = scaling.measure(name, folder, options.rounds, options.seconds)
         return
+    if name in SCALE_ROWS:
+        with tempfile.TemporaryDirectory(dir=folder) as own, redirect_stdout(sys.stderr):
+            results["at_scale"][name] = list(SCALE_ROWS[name](Path(own)))
+        return
     row = _ROWS[name]
     profile = (options.profile, options.out) if options.profile else None
     results["rows"][name] = rounds.measure(
@@ -117,8 +123,7 @@ def _record(name: str, began: float, results: report.Results, out: Path) -> None
 
 
 def _finish(results: report.Results, options: argparse.Namespace) -> None:
-    text = report.markdown(results)
-    print(text)
+    print(report.markdown(results))
     picture = ""
     if not find_spec("matplotlib"):
         print("No chart: it needs matplotlib, which the `bench` extra installs.", file=sys.stderr)
@@ -128,6 +133,7 @@ def _finish(results: report.Results, options: argparse.Namespace) -> None:
         draw(results, options.out / "performance.png")
         picture = "\n![The medians and ranges of the tables above](performance.png)\n"
     if options.write_docs:
+        text = report.markdown(results | {"at_scale": {}})  # those figures stand in docs/benchmarks.md
         report.write_into(PROJECT / "docs/performance.md", text + picture)
         if picture:
             shutil.copy(options.out / "performance.png", PROJECT / "docs")
@@ -151,6 +157,7 @@ def main() -> int:
             "rows": {},
             "alone": {},
             "scaling": {},
+            "at_scale": {},
             "slow_lines": {},
             "failures": {},
         }

@@ -8,11 +8,11 @@ from typing import Any
 
 from benchmarks.compare.brokers import OURS
 from benchmarks.compare.rows import ROWS, SETTINGS, Row
+from benchmarks.compare.scale import FLAT
 from benchmarks.compare.slow_rows import PEER, SLOW_ROWS
 
 Results = dict[str, Any]
 _BUSY = 0.85  # of a core: from here on, the generator and the line, which share a process, set the pace
-_FLAT = 1.25
 _BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 _VERDICT_HEADS = ["Work", "Beside", OURS, "The peer", "Ratio", "Target", "Outcome"]
 _BEGIN, _END = "<!-- results -->", "<!-- end of results -->"
@@ -140,11 +140,17 @@ def _scaling(results: Results) -> str:
     for what, costs in results["scaling"].items():
         (size, small), (_, large) = costs.items()
         ratio = median(large) / median(small)
-        outcome = "flat" if ratio <= _FLAT else "**grows**"
+        outcome = "flat" if ratio <= FLAT else "**grows**"
         lines.append(
             [what.replace("-", " "), f"{int(size):,}", _spread(small), _spread(large), f"{ratio:.2f}", outcome]
         )
-    return _table(["Ten times the", "N", "CPU µs at N", "At 10 N", "Ratio", f"Flat up to {_FLAT}"], lines)
+    return _table(["Ten times the", "N", "CPU µs at N", "At 10 N", "Ratio", f"Flat up to {FLAT}"], lines)
+
+
+def _at_scale(results: Results) -> str:
+    figures = [figure for row in results["at_scale"].values() for figure in row]
+    lines = [[title, _number(value), f"at most {most:g}", _outcome(value <= most)] for title, value, most in figures]
+    return _table(["At scale, measured once", OURS, "Target", "Outcome"], lines)
 
 
 def markdown(results: Results) -> str:
@@ -162,6 +168,7 @@ def markdown(results: Results) -> str:
         "† The load generator set the pace, so the broker may be faster than shown." if is_marked else "",
         _alone(results),
         _scaling(results),
+        _at_scale(results),
         "\n".join(f"- {SETTINGS[work]}" for work in dict.fromkeys(row.work for row, _ in rows)),
         "\n".join(f"- **{name} failed:** {cause}" for name, cause in results["failures"].items()),
     ]

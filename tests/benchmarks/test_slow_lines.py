@@ -142,5 +142,5 @@ def test_a_trial_that_fails_costs_only_its_row(tmp_path):
 def test_the_report_judges_each_row(name, ours, theirs, cells):
     by = {"crossdock": ours} | ({PEER: {"figure": theirs}} if theirs else {})
     results = dict.fromkeys(["command", "hardware", "build", "rounds"], "")
-    results |= {key: {} for key in ("versions", "starts", "rows", "alone", "scaling", "failures")}
+    results |= {key: {} for key in ("versions", "starts", "rows", "alone", "scaling", "at_scale", "failures")}
     assert cells in report.markdown(results | {"slow_lines": {name: by}})
