@@ -188,12 +188,33 @@ def _many_deaf(qos: int, site: Site, parts: ExitStack, body: bytes) -> str:
     return f"{len(readers):,} of {_MANY:,} were let in, and {taken} of {count} messages"
 
 
+def _remote_backlogs(site: Site, parts: ExitStack, body: bytes) -> None:
+    """Ten shovels from another broker stand still at full queues for a while, and then move all."""
+    names, count = [f"q{number}" for number in range(10)], 150
+    far = parts.enter_context(Site(site.folder / "far", "site: far"))
+    for name in names:
+        with Publisher(far.port("amqp"), name, size=100_000) as publisher:
+            drive(publisher, None, count)
+    links = f"remotes: {{far: 'amqp://guest:guest@127.0.0.1:{far.port('amqp')}'}}\nshovels:\n"
+    links += "".join(f"  {name}: {{from: {{remote: far, queue: {name}}}, to: {{queue: {name}}}}}\n" for name in names)
+    before = site.file.read_text()
+    for settings in ("{max_length: 1, overflow: reject}", "{}"):
+        queues = "queues:\n" + "".join(f"  {name}: {settings}\n" for name in names)
+        site.rewrite(before.replace("queues:\n", links + queues))
+        assert site.http("POST", "/v1/reload").status == 200
+        time.sleep(3)
+    for name in names:
+        with Consumer(site.port("amqp"), name) as consumer:
+            drive(None, consumer, count)
+
+
 CASES = {
     **{f"deaf-{name}": Case(partial(_deaf_readers, name), _CLIENTS) for name in bare.READERS},
     "deaf-unshared": Case(_own_messages, _CLIENTS),
     **{f"halting-{name}": Case(partial(_halting_writers, name)) for name in bare.WRITERS},
     "fan-out": Case(partial(_fan_out, 1000, 3000)),
     "stuck-consumer": Case(_stuck_consumer),
+    "remote-backlogs": Case(_remote_backlogs),
     "many-qos0": Case(partial(_many_deaf, 0)),
     "many-qos1": Case(partial(_many_deaf, 1)),
 }

@@ -46,3 +46,6 @@ class LocalSite:
     store_of: Callable[[str], tuple[Broker, LinkSession]] = _no_store
     # Called with a remote's name when a shared session has connected, so that all its sources open at once.
     connected: Callable[[str], None] = lambda remote: None
+    # What a source may ask of its remote, and what it may hold beyond that. See `Backpressure`.
+    source_bytes: Callable[[], int] = lambda: 16 << 20
+    unasked_bytes: Callable[[], int] = lambda: 32 << 20

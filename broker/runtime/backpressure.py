@@ -22,6 +22,7 @@ _MIB: Final = 1 << 20
 _BASELINE: Final = 100 * _MIB
 # What is rationed below the disk limit. Its last quarter is for links, so that two full sites can drain each other.
 _LINK_RESERVE: Final = 128 * _MIB
+_MOST_SOURCE_BYTES: Final = 16 * _MIB
 _FULL_PAUSE_SECONDS: Final = 0.25
 
 _LEAST_DEDUP_ROOM: Final = 8 * _MIB
@@ -101,6 +102,7 @@ class Backpressure:
         self.resident = 0  # the cost of the messages in memory
         self.retained = 0  # the cost of the retained ones, which have a share of their own
         self.in_transactions = 0  # the cost of what AMQP's open transactions are to publish
+        self.remote_sources = 0  # the links that take from another kind of broker
         self.bodies = Bodies()
         self.in_flight = InFlight()
         self.output = OutputRoom()
@@ -145,6 +147,14 @@ class Backpressure:
     @property
     def retained_room(self) -> int:
         return self._planned // 4 - self.retained
+
+    def source_bytes(self) -> int:
+        """What each link from another kind of broker may ask for. They share evenly, since all may ask at once."""
+        return min(max(self.input_bytes // max(self.remote_sources, 1), 256 << 10), _MOST_SOURCE_BYTES)
+
+    def unasked_bytes(self) -> int:
+        """The most that may pile up of what a remote sends unasked, or in messages that are larger than expected."""
+        return 2 * min(max(self.input_bytes, self._limits.message_size), _MOST_SOURCE_BYTES)
 
     def set_aside(self, dedup_bytes: int) -> None:
         """What dedup ids take, messages cannot."""

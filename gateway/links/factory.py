@@ -107,7 +107,14 @@ class EndFactory:
         self._retired_spools: list[Spool] = []
         self.site_clients: dict[str, SiteConnector] = {}  # by remote
         self._local_site = LocalSite(
-            broker.site, broker.drops, Checkpoints(broker), self._sources, self._store_of, self._wake_spools
+            broker.site,
+            broker.drops,
+            Checkpoints(broker),
+            self._sources,
+            self._store_of,
+            self._wake_spools,
+            broker.backpressure.source_bytes,
+            broker.backpressure.unasked_bytes,
         )
 
     def prepare(
@@ -124,6 +131,7 @@ class EndFactory:
         self._vhosts = {shovel.name: shovel.vhost for shovel in shovels}
         self._sources.clear()
         self._sources.update(sources)
+        self._broker.backpressure.remote_sources = sum(map(len, sources.values()))
         names = list(dict.fromkeys(shovel.lasting_name for shovel in shovels))
         if set(names) != set(self._names):
             self._names = names

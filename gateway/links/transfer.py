@@ -357,8 +357,12 @@ class Transfer:
         else:
             self._broker.after_commit(lambda: None if self._is_closed else self.source.settle(serials))
 
+    def _most_bytes(self) -> int:
+        """A site, this one or another, rations what its queues give to links."""
+        return BYTES_IN_FLIGHT if self.source_info.store else self._broker.backpressure.source_bytes()
+
     def _update_credit(self) -> None:
-        has_room = self._held_bytes < (BYTES_IN_FLIGHT * 2 if self._credit else BYTES_IN_FLIGHT)
+        has_room = self._held_bytes < self._most_bytes() * (2 if self._credit else 1)
         credit = self._window if self._destination is not None and has_room and not self._is_paused else 0
         if credit != self._credit and not self._is_closed:
             self._credit = credit
@@ -424,7 +428,9 @@ class Transfer:
     def _suspect(self, serials: list[int], error: PoisonSuspected) -> None:
         """Only a failure with one message in flight, or one that names its message, counts against that message."""
         report, has_no_room = self.source.report(), len(self.held) >= self._shovel.window
-        is_full = has_no_room or self._held_bytes >= BYTES_IN_FLIGHT or bool(report and report.backlog > len(self.held))
+        is_full = (
+            has_no_room or self._held_bytes >= self._most_bytes() or bool(report and report.backlog > len(self.held))
+        )
         is_replay, now = serials[0] in self.replays.held, self._broker.clock.now()
         if reason := self.poison.failed(error, serials, self.held, is_full, is_replay, now):
             self._failures.stop(self.held[serials[0]], Stop(StopAction.PARK, reason))

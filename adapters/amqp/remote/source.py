@@ -30,14 +30,12 @@ from adapters.link.contract import (
     fresh_serials,
 )
 from adapters.link.control import Control
-from adapters.link.local.queue import BYTES_IN_FLIGHT
 from adapters.link.specs import SourceSpec
 from adapters.transport.client_end import ClientEnd
 from broker.model.names import buffer_name
 
 MAX_PREFETCH: Final = 65_535
 POLL_SECONDS: Final = 1.0
-MOST_BYTES: Final = 2 * BYTES_IN_FLIGHT
 
 _ACK: Final = struct.Struct(">BHIIQBB")
 _POLLS_PER_REBINDING: Final = 10  # and one more for every few bindings
@@ -62,6 +60,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
         self._base = next(fresh_serials())  # plus a delivery tag gives a serial
         self._unsettled: dict[int, int] = {}  # by serial and in order, the size of each
         self._bytes = 0
+        self._most_bytes = state.local_site.unasked_bytes()
         self._waiting = 0  # at the broker, as far as is known
         self._trouble = ""
         self._acks: list[bytes] = []  # not yet written
@@ -92,7 +91,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
             self.counts_returns = self.has_seen_returns = True
         self._bytes += sum(sizes.values())
         self._arrivals.append((base + batch.contents[-1][0], self._loop.time()))
-        if self._bytes >= MOST_BYTES:  # a prefetch counts only messages
+        if self._bytes >= self._most_bytes:  # a prefetch counts only messages
             self.connection.set_reading(False)
         self._waiting = max(self._waiting - len(batch.contents), 0)
         self._new_queue.record_used()
@@ -119,7 +118,7 @@ class AmqpConsumer(ClientEnd[AmqpClient], AmqpOwner):
         """Lets go of these deliveries. The next `_acknowledge` tells the broker."""
         unsettled, base = self._unsettled, self._base
         self._bytes -= sum([unsettled.pop(serial) for serial in serials])
-        if self._bytes < MOST_BYTES:
+        if self._bytes < self._most_bytes:
             self.connection.set_reading(True)
         first = next(filter(base.__lt__, unsettled), 1 << 64)
         while self._arrivals and self._arrivals[0][0] < first:
@@ -240,7 +239,7 @@ class QueueSource(AmqpConsumer):
 
     def close(self) -> None:
         if self.is_open:
-            self._link_state.was_overfull |= self._bytes >= MOST_BYTES
+            self._link_state.was_overfull |= self._bytes >= self._most_bytes
         super().close()
 
     def _take(self, contents: list[Content]) -> None:
@@ -294,7 +293,7 @@ class QueueSource(AmqpConsumer):
             return
         if next(iter(self._unsettled)) < self._since:
             return
-        fitting = max(min(BYTES_IN_FLIGHT * count // max(self._bytes, 1), self._window), 1)
+        fitting = max(min(self._state.local_site.source_bytes() * count // max(self._bytes, 1), self._window), 1)
         if self._link_state.was_overfull:  # a small message must not open it wide for the large ones again
             fitting = min(fitting, 2 * count)
         if fitting != count and (fitting == self._window or not count / 2 < fitting < count * 2):

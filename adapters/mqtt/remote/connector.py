@@ -85,7 +85,13 @@ class _Session:
         self.connection = connection
         self.subscriptions = state.subscriptions
         self.inbox = Inbox(
-            connection, state.subscriptions, state.gaps, state.shares, state.local_site.drops, self._regulate
+            connection,
+            state.subscriptions,
+            state.gaps,
+            state.shares,
+            state.local_site.drops,
+            self._regulate,
+            state.local_site.unasked_bytes(),
         )
         self.outbox = Outbox(connection, self._regulate)
         self._ready = asyncio.Event()

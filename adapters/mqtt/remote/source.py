@@ -25,8 +25,6 @@ from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
-# Of what the links' spools have not stored and committed yet. Past it, reading stops.
-MAX_HELD_BYTES: Final = 32 << 20
 _CACHED_ROUTES: Final = 10_000
 _CACHED_KEY_LENGTH: Final = 200
 _NO_BRIDGE: Final = "the remote knows no bridge flag, so it sends our own messages back and strips retain flags"
@@ -69,6 +67,7 @@ class Inbox:
     shares: Mapping[str, InboxShare]  # by each link's lasting name
     _drops: Drops
     _on_settled: Callable[[], None]  # called when there may be room
+    _most_cost: int  # of what the links' spools have not stored and committed yet. Past it, reading stops.
 
     def __post_init__(self) -> None:
         # Set when a message came that there was no room for, or after a gap. It and all after it stay with the broker,
@@ -85,11 +84,11 @@ class Inbox:
 
     @property
     def is_full(self) -> bool:
-        return self._cost >= MAX_HELD_BYTES
+        return self._cost >= self._most_cost
 
     @property
     def is_half_full(self) -> bool:
-        return self._cost > MAX_HELD_BYTES // 2
+        return self._cost > self._most_cost // 2
 
     @property
     def owes_acks(self) -> bool:

@@ -23,7 +23,8 @@ class NatsConnector:
     def source(self, spec: SourceSpec) -> Source:
         if spec.stream is not None:
             return StreamSource(self._state, spec, self._streams[spec.link, spec.stream])
-        backlog = self._backlogs.setdefault(spec.link, UnstoredMessages(self._state.local_site.drops, spec.link))
+        site = self._state.local_site
+        backlog = self._backlogs.setdefault(spec.link, UnstoredMessages(site.drops, spec.link, site.unasked_bytes()))
         return CoreSource(self._state, spec, backlog)
 
     def destination(self, spec: DestinationSpec) -> Destination:

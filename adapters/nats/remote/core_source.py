@@ -22,7 +22,6 @@ from broker.model.drops import Drops
 from broker.model.memory_cost import memory_cost
 from broker.model.message import Message
 
-_MOST_UNSTORED_BYTES: Final = 32 << 20  # of each link
 # Else a link from `>` would copy what other links exchange with JetStream, and cause more of it.
 _MACHINERY: Final = (INBOX_PREFIX, *RESERVED_SUBJECTS)
 
@@ -30,18 +29,19 @@ _MACHINERY: Final = (INBOX_PREFIX, *RESERVED_SUBJECTS)
 class UnstoredMessages:
     """What one link has received and could not store yet, as when the disk is full. It outlives a connection."""
 
-    def __init__(self, drops: Drops, link: str) -> None:
+    def __init__(self, drops: Drops, link: str, most_cost: int) -> None:
         self.messages: deque[Message] = deque()
         self.dropped = 0
         self.notice = ""  # set once a connection has been lost
         self._cost = 0
+        self._most_cost = most_cost
         self._drops = drops
         self._place = f"link {link!r}"
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
         self._cost += memory_cost(message)
-        while self._cost > _MOST_UNSTORED_BYTES and len(self.messages) > 1:
+        while self._cost > self._most_cost and len(self.messages) > 1:
             self.take()
             self.count_dropped("overflow", 1)
 

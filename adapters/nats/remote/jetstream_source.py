@@ -79,7 +79,8 @@ class StreamSource(NatsEnd):
     async def open(self, listener: SourceListener) -> SourceInfo:
         await self.connect()
         connection = self.connection
-        self._pull_bytes = max(_PULL_BYTES, connection.max_payload + MAX_HEADER_BLOCK)
+        asked = min(_PULL_BYTES, self.state.local_site.source_bytes())
+        self._pull_bytes = max(asked, connection.max_payload + MAX_HEADER_BLOCK)
         self._api = JetStreamApi(connection, self._stream)
         consumer = self._consumer = DurableConsumer(self.state, self._spec, self._api, self._progress)
         connection.subscribe(connection.inbox + b".*", self._take)

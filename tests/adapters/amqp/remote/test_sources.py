@@ -5,8 +5,6 @@ import random
 import psutil
 import pytest
 
-from adapters.amqp.remote.source import MOST_BYTES
-from adapters.link.local.queue import BYTES_IN_FLIGHT
 from tests.adapters.amqp.remote.rig import routes, running, there
 from tests.adapters.link.kit import Letter
 from tests.adapters.link.rig import new_name
@@ -114,7 +112,7 @@ def test_large_bodies_wait_at_the_broker_while_the_destination_is_full(kit, line
         link_of(site, name, moved=2, error=saying("is full"))
     # A link that has stood still for a second tries an exclusive consumer, and by then it has asked for all it would.
     wait_until(lambda: f"'{steady}' in vhost '/' in exclusive use" in kit.server.log(), 40)
-    wait_until(lambda: line.bytes[FROM_TARGET] > MOST_BYTES + BYTES_IN_FLIGHT // 2, 40, show=lambda: line.bytes)
+    wait_until(lambda: line.bytes[FROM_TARGET] > 40 << 20, 40, show=lambda: line.bytes)
     assert amqp.depth(kit.server, steady) >= 100
     assert psutil.Process(site.pid).memory_info().rss - idle < 110 << 20
     site.rewrite(routes(kit.url(line.port), {mixed: shovels[mixed][:2]}, queues={mixed: {}}))
@@ -122,6 +120,27 @@ def test_large_bodies_wait_at_the_broker_while_the_destination_is_full(kit, line
     link_of(site, mixed, moved=121, backlog=0)
     for name in (steady, mixed):
         kit.channel.queue_delete(name)
+
+
+def test_the_links_of_a_small_site_share_what_they_ask_for(make_site):
+    """At 128MiB they have 4 MiB together, which is five of these messages for each."""
+    names = [f"q{number}" for number in range(4)]
+    far = make_site("site: far")
+    for name in names:
+        with amqp.channel(far) as channel:
+            channel.queue_declare(name, durable=True)
+        amqp.publish(far, name, [body.ljust(200_000) for body in numbered(20)])
+    url = f"amqp://guest:guest@127.0.0.1:{far.port('amqp')}"
+    shovels = {name: (there(queue=name), {"queue": name}) for name in names}
+    full = {name: {"max_length": 1, "overflow": "reject"} for name in names}
+    site = make_site(routes(url, shovels, queues=full, limits={"memory": "128MiB"}))
+
+    def prefetches():
+        return [consumer["prefetch_count"] for consumer in far.http("GET", "/api/consumers").json()]
+
+    wait_until(lambda: prefetches() == [5] * 4, show=prefetches)
+    for name in names:
+        link_of(site, name, moved=1)
 
 
 def test_a_buffer_follows_the_route_file(kit, rabbitmq, make_site):
