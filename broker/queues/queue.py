@@ -1,7 +1,7 @@
 """A queue: takes messages in, hands them to consumers, and applies expiry and length limits."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final, Protocol
@@ -97,7 +97,8 @@ class Queue:
         self._is_running = False
         self._awaits_commit = False
         self._deaths_left = 0
-        self._returning = 0  # the settlements that take several turns; nothing is delivered meanwhile
+        # What is left of settlements that take several turns. Nothing is delivered meanwhile.
+        self._returning: deque[tuple[list[Entry], Outcome]] | None = None
         self._dying: Dying | None = None
         self._overdraft: Overdraft | None = None
         self.configure(given, use)
@@ -279,6 +280,7 @@ class Queue:
         self._context.drops.count(cause, self.place, number)
 
     def purge(self, cause: str = "purged") -> int:
+        self.finish_settling()
         self._catch_up()
         count = self.backlog.count
         discard(self._backpressure, self.backlog.clear())
@@ -390,19 +392,30 @@ class Queue:
         if how is Outcome.ACCEPTED or (len(entries) <= step and not self._returning) or entries[0].claimant:
             self._settle(entries, how)
             return
-        if not self._returning:
-            self._settle(entries[:step], how)
-            entries = entries[step:]
-        self._returning += 1
-        self._context.workload.in_steps(self._settle_in_steps(entries, how, step))
+        parts = [(entries[start : start + step], how) for start in range(0, len(entries), step)]
+        if self._returning:
+            self._returning.extend(parts)
+        else:
+            self._returning = deque(parts)
+            self._context.workload.begin(self._settle_in_steps())
 
-    def _settle_in_steps(self, entries: list[Entry], how: Outcome, step: int) -> Iterator[None]:
-        for start in range(0, len(entries), step):
-            if start:
+    def finish_settling(self) -> None:
+        """At once, for an order that must not overtake a settlement which came before it."""
+        for _ in self._settle_in_steps():
+            pass
+
+    def _settle_in_steps(self) -> Iterator[None]:
+        work = 0
+        while self._returning:
+            entries, how = self._returning.popleft()
+            self._settle(entries, how)
+            work += len(entries) * (_RETURNS_PER_TURN // _DEATHS_PER_TURN if how is Outcome.REJECTED else 1)
+            if not self._returning:
+                self._returning = None
+                self.wake()
+            elif work >= _RETURNS_PER_TURN:
+                work = 0
                 yield None
-            self._settle(entries[start : start + step], how)
-        self._returning -= 1
-        self.wake()
 
     def _settle(self, entries: list[Entry], how: Outcome) -> None:
         self.unsettled -= len(entries)

@@ -229,6 +229,7 @@ class Vhost:
 
     def delete_queue(self, queue: Queue) -> int:
         """Returns how many messages waited in it."""
+        queue.finish_settling()
         del self.queues[queue.name]
         self.router.name_changed(queue.name)
         self._deduplicating_queues.discard(queue)

@@ -208,6 +208,7 @@ class TopologySession:
         if name not in self._vhost.queues:
             return 0
         queue = self._queue(name)
+        queue.finish_settling()
         queue.run()
         dead_letters = self._vhost.dead_letters.held_for(name)
         waiting = queue.backlog.count + (0 if dead_letters is None else dead_letters.backlog.count)

@@ -106,3 +106,44 @@ async def test_very_many_unacknowledged_messages_come_back_in_parts_and_none_is_
         assert await largest_step(rig, lambda: queue.unsettled) <= step
         await rig.until(lambda: not rig.depth())
         assert await rig.drain("dead") + second.numbers == list(range(count + 1))
+
+
+async def holding(rig, count, **settings):
+    """A subscription that holds so many messages of "q"."""
+    rig.declare("dead")
+    rig.declare(dead_letter_exchange="", dead_letter_key=b"dead", **settings)
+    subscription = rig.session.subscribe("q", Collector(), ConsumeOptions())
+    await rig.publish(range(count))
+    await rig.until(lambda: len(subscription.held) == count)
+    return subscription
+
+
+@pytest.mark.parametrize("auto_delete", [False, True])
+async def test_what_was_rejected_before_its_queue_is_deleted_is_dead_lettered(auto_delete):
+    async with Rig(None) as rig:
+        subscription = await holding(rig, 2500, auto_delete=auto_delete)
+        subscription.settle(list(subscription.held), Outcome.REJECTED)
+        subscription.close()
+        rig.session.delete_queue("q")
+        await rig.stored()
+        assert await rig.drain("dead") == list(range(2500))
+
+
+async def test_a_purge_takes_all_that_was_given_back_before_it():
+    async with Rig(None) as rig:
+        (await holding(rig, 6000)).close()
+        assert rig.session.purge_queue("q") == 6000
+        await rig.assert_empty()
+
+
+async def test_single_settlements_behind_a_long_one_share_their_turns():
+    async with Rig(None) as rig:
+        subscription, queue = await holding(rig, 2500), rig.broker._vhosts["/"].queues["q"]
+        serials = list(subscription.held)
+        subscription.settle(serials[:1500], Outcome.REJECTED)
+        for serial in serials[1500:]:
+            subscription.settle([serial], Outcome.REJECTED)
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert queue.unsettled == 0
+        assert await rig.drain("dead") == list(range(2500))
