@@ -56,7 +56,6 @@ class FanOut:
         served = len([queue for queue in queues if queue.has_consumers()])
         self.bytes_per_message = PACKED.size * len(queues) + _ENTRY_BYTES * served
         self._context = context
-        self._stamp = context.clock.now()
         self._runs: dict[tuple[int, int, bool, bool], list[Run]] = {}
 
     def add(self, copy: Copy) -> None:
@@ -68,10 +67,10 @@ class FanOut:
         """The copies from `start` on as a page has them, which is the same for all queues with these settings."""
         runs = self._runs.get((start, ttl_ms, is_durable, keeps_all))
         if runs is None:
-            entries = []
+            entries, now = [], self._context.clock.now()
             for copy in self.copies[start:]:
                 durable = is_durable and (copy.keep or keeps_all)
-                entries.append(entry := Entry(copy.message, copy.serial, self._stamp, copy.cost, durable, copy.gated))
+                entries.append(entry := Entry(copy.message, copy.serial, now, copy.cost, durable, copy.gated))
                 entry.expire_after(ttl_ms)
             blocks = self._context.pages.blocks
             runs = [Run(blocks, entries[at : at + _RUN_ENTRIES]) for at in range(0, len(entries), _RUN_ENTRIES)]

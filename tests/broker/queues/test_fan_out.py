@@ -95,6 +95,17 @@ async def test_each_kind_of_place_keeps_its_own_rules():
         assert await rig.drain("q1") == [1, 3]
 
 
+async def test_a_message_that_joins_an_earlier_one_has_all_its_time_to_live():
+    async with Rig(None) as rig:
+        declare(rig, WIDE, ttl_ms=3_600_000)
+        rig.session.publish(to_all(1))
+        rig._skipped += 2400  # as behind a long chore
+        rig.session.publish(to_all(2))
+        await rig.stored()
+        await rig.skip(1800)
+        assert 2 in await rig.drain("q0")
+
+
 async def test_no_consumer_sees_a_gated_copy_before_its_commit():
     async with Rig(None) as rig:
         declare(rig, WIDE)
