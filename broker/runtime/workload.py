@@ -9,6 +9,8 @@ from broker.store.journal import Journal
 
 _COPIES_PER_TURN: Final = 8192
 PER_STEP: Final = 250  # so many queues can be made or deleted in a step
+# A round is the chores that wait at its start. After so many, one long turn is better than no commit.
+_MOST_ROUNDS: Final = 4
 
 
 class Workload:
@@ -27,6 +29,9 @@ class Workload:
         self._check_memory = check_memory
         self._copies = 0
         self._chores: deque[Iterator[None]] = deque()
+        self._is_stepping = False
+        self._rounds = 0  # that the next commit has waited for
+        self._left_in_round = 0
 
     def add(self, copies: int) -> None:
         if not self._copies:
@@ -44,7 +49,8 @@ class Workload:
 
     def in_steps(self, chore: Iterator[None]) -> None:
         """Take one step of it in each turn, after earlier chores. The next commit waits, so it is all in that one."""
-        if not self._chores:
+        if not self._is_stepping:
+            self._is_stepping = True
             self._soon(self._step)
         self._chores.append(chore)
         self._journal.hold()
@@ -64,17 +70,38 @@ class Workload:
             await done.wait()
 
     def _step(self) -> None:
-        try:
-            for _ in self._chores[0]:
-                break
-            else:
-                self._chores.popleft()
-                self._journal.release()
-        except Exception as error:
-            self._journal.fail(error)
-        if self._chores and not self._journal.failure.done():
+        if self._chores:
+            self._advance()
+        self._is_stepping = bool(self._chores) and not self._journal.failure.done()
+        if self._is_stepping:
             # Behind the work that this step has made.
             asyncio.get_running_loop().call_soon(self._step)
+
+    def _advance(self) -> None:
+        if not self._left_in_round:
+            self._begin_round()
+        try:
+            for _ in self._chores[0]:
+                return
+            self._chores.popleft()
+            self._left_in_round -= 1
+            self._journal.release()
+        except Exception as error:
+            self._journal.fail(error)
+
+    def _begin_round(self) -> None:
+        if not self._rounds:
+            self._journal.defer(self._gathered, last=True)
+        self._rounds, self._left_in_round = self._rounds + 1, len(self._chores)
+        if self._rounds > _MOST_ROUNDS:
+            self._journal.hurry(self._finish_all)
+
+    def _finish_all(self) -> None:
+        while self._chores and not self._journal.failure.done():
+            self._advance()
+
+    def _gathered(self) -> None:
+        self._rounds = 0
 
     def _end_turn(self) -> None:
         was_heavy, self.is_heavy, self._copies = self.is_heavy, False, 0

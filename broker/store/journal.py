@@ -51,6 +51,7 @@ class Journal:
         self._writers: deque[Callback] = deque()
         self._last_writers: deque[Callback] = deque()
         self._holds = 0
+        self._end_holds: Callback | None = None
         self._waiting: list[Callback] = []
         self._committing: list[Callback] | None = None  # who waits for the commit under way
         self._task: asyncio.Task[None] | None = None
@@ -156,6 +157,10 @@ class Journal:
     def release(self) -> None:
         self._holds -= 1
 
+    def hurry(self, end_holds: Callback) -> None:
+        """Gather the commit in one turn, right after `end_holds`, so that no new hold can come between."""
+        self._end_holds = end_holds
+
     def save_state(self) -> None:
         self._state_changed = True
         self._schedule()
@@ -216,7 +221,7 @@ class Journal:
             self._ride_timer.cancel()
         for held in (self.on_write, self._writers, self._last_writers, self._waiting):
             held.clear()
-        self._changes, self._writing, self._committing = {}, {}, None
+        self._changes, self._writing, self._committing, self._end_holds = {}, {}, None, None
         self.tail.folded()
         self.failure = self._loop.create_future()  # the first has a traceback
         self.fail(StoreError("the store is closed"))
@@ -250,6 +255,9 @@ class Journal:
         """What changes between these turns is written again. Only the last one must leave nothing out."""
         turns = 3 * (len(self._writers) // _WRITERS_PER_TURN)  # a queue's writer adds its page's
         while (self._holds or (turns and self._writers)) and not self.failure.done():
+            if self._end_holds is not None:
+                self._end_holds()
+                return
             if self._holds:
                 turns = 3 * (len(self._writers) // _WRITERS_PER_TURN)
             else:
@@ -265,6 +273,7 @@ class Journal:
                 return
         while self._writers or self._last_writers:
             (self._writers or self._last_writers).popleft()()
+        self._end_holds = None
         state, cost, serial = self.state, self.pending_bytes, self.state.last_serial
         if self._changes or self._state_changed:
             state.commits += 1

@@ -147,6 +147,26 @@ async def test_a_steady_publisher_cannot_keep_the_commit_waiting():
         assert rig.broker.workload.is_heavy
 
 
+@pytest.mark.parametrize("consumers", [0, MANY])
+async def test_nor_can_ever_new_publishers(consumers):
+    async with Rig(None) as rig:
+        queues, confirmed, sent = declare(rig), [], 1
+        for number in range(consumers):
+            rig.session.subscribe(f"q{number}", Collector(), ConsumeOptions(prefetch=0))
+        await rig.stored()
+        rig.session.publish(to_all(0))
+        rig.session.after_commit(lambda: confirmed.append(min(queue.backlog.count for queue in queues)))
+        while not confirmed:
+            assert sent < 60
+            await asyncio.sleep(0)
+            rig.session.publish(to_all(sent))  # as from a connection that has not been stopped yet
+            sent += 1
+        assert confirmed[0] >= 1
+        await rig.stored()
+        await rig.restart(hard=True)
+        assert await rig.drain("q999") == list(range(sent))
+
+
 @pytest.mark.parametrize("seed", range(6))
 async def test_whatever_happens_meanwhile_each_queue_has_its_messages_in_order(seed):
     chance, names = random.Random(seed), ["q0", "q1", "q299"]
