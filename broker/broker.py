@@ -101,8 +101,10 @@ class Broker:
         context = self._context
         context.dedup.drop_unopened()
         context.journal.save_state()
+        context.has_started, now = True, context.clock.now()
         for vhost in self._vhosts.values():
             for queue in vhost.queues.values():
+                queue.last_used = now  # no client could have used it sooner
                 if queue.backlog.count:
                     queue.set_alarm()
         self.backpressure.check()

@@ -365,7 +365,7 @@ class Vhost:
         now, unused_ms = self._context.clock.now(), queue.settings.unused_ms
         if unused_ms is None:
             return
-        if queue.consumers.members:
+        if queue.consumers.members or not self._context.has_started:
             self._unused.set(queue, now + max(unused_ms, _LEAST_LOOK_MS))
         elif now - queue.last_used < unused_ms:
             self._unused.set(queue, queue.last_used + unused_ms)

@@ -60,6 +60,7 @@ class Context:
         self.dedup = DedupWindows(
             self.journal, self.records, lambda: flow.dedup_room, self.spawn, self.workload.fill, flow.set_reading_ids
         )
+        self.has_started = False
         self.reading = 0  # the queues that wait for their messages to be read back
         self.alarms: Alarms[Alarmed] = Alarms(clock, lambda each: each.ring(), self.is_busy)
         self.trace = TraceLog(clock, self.soon, lambda: self.limits.trace)

@@ -6,6 +6,7 @@ import pytest
 
 from broker.model.settings import Binding, ExchangeSettings, ExchangeType, QueueSettings
 from broker.queues.subscription import ConsumeOptions, Outcome
+from broker.restore import restore
 from broker.runtime.alarms import PER_TURN
 from broker.runtime.workload import PER_STEP
 from tests.broker.rig import Collector, Rig, message
@@ -86,6 +87,21 @@ async def test_so_do_queues_that_expire_together():
             rig.declare(f"q{number}", unused_ms=3_600_000)
         rig._skipped += 3601
         assert await largest_step(rig, lambda: len(rig.broker._vhosts["/"].queues)) <= PER_TURN
+
+
+async def test_a_slow_start_does_not_count_as_time_in_which_a_queue_was_unused(monkeypatch):
+    async def slow_restore(*arguments):
+        await restore(*arguments)
+        await rig.skip(3601)
+
+    async with Rig(None) as rig:
+        rig.declare(unused_ms=3_600_000)
+        await rig.publish([1])
+        monkeypatch.setattr("broker.broker.restore", slow_restore)
+        await rig.restart()
+        await rig.skip(1800)
+        assert rig.session.has_queue("q")
+        await rig.until(lambda: not rig.session.has_queue("q"), step=1801)
 
 
 @pytest.mark.parametrize(("how", "count", "step"), [(Outcome.MODIFIED, 12_000, 5000), (Outcome.REJECTED, 2500, 1000)])
