@@ -220,6 +220,8 @@ def _messages(channel):
         _on(channel, frames.Skip(9)),
         _on(channel, frames.Diverted(3)),
         _on(channel, frames.Diverted(1)),
+        _on(channel, frames.Unstream()),
+        _on(channel, frames.Unstream(True)),
         _on(channel, _batch([5], _REPLY)),
         _on(channel, frames.Part(4, 0, b"ab")),
     ]

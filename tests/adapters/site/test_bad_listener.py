@@ -194,7 +194,7 @@ def test_a_bad_greeting(puller, greeting, cause):
 def test_a_sender_that_ignores_its_credit_is_left(make_site, store, field):
     with listening() as (port, accept):
         ends = "from: {remote: far, queue: out}, to: {queue: in}, rate: 1/m, dedup: off"  # so that none is settled
-        edge = Dialled(make_site, port, accept, ends, "limits: {memory: 128MiB}")
+        edge = Dialled(make_site, port, accept, ends, "limits: {memory: 128MiB, message_size: 5MiB}")
         with edge.next_try(store) as (peer, _):
             channel, large = grant(peer), replace(SMALL, **{field: bytes(4 << 20)})
             frame = codec.compress_alone(codec.encode(frames.Batch(0, [1], [large])))
