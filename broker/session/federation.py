@@ -161,7 +161,9 @@ class Arrivals:
         if federation_header is None or federation_header.kind is not FederationKind.REPLY:
             message.exchange = self._exchange
         elif self._reply_buffer in federation.asked.links.get((message.exchange, message.key), ()):
-            message.federation_header, message.retain = replace(federation_header, kind=FederationKind.PUBLISH), False
+            # A copy, since one that must wait for dedup is taken again, and must then still be a reply.
+            as_published = replace(federation_header, kind=FederationKind.PUBLISH)
+            message = replace(message, federation_header=as_published, retain=False)
             federated = federation.federated_exchanges.get(message.exchange, federated)
         else:  # or the other site could write to any queue here
             return PublishResult.UNROUTABLE

@@ -3,12 +3,17 @@
 import asyncio
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from adapters.link.contract import Delivery
+from adapters.link.local.factory import destination_here
+from adapters.link.specs import DestinationSpec
 from broker.model.clock import Clock
-from broker.model.message import Message
-from broker.model.settings import Conflict, DedupSettings
+from broker.model.message import FederationHeader, FederationKind, Message
+from broker.model.names import buffer_name
+from broker.model.settings import Conflict, DedupSettings, Federating
 from broker.model.stream_settings import StreamSettings
 from broker.routing.publish import PublishResult
 from broker.store import rows
@@ -233,3 +238,24 @@ async def test_while_the_store_is_stalled_no_dead_letter_is_lost_and_no_producer
             await rig.until(lambda: stream.count == 101)
         finally:
             go_on.set()
+
+
+async def test_a_reply_from_another_site_that_waits_for_dedup_still_reaches_its_queue(tmp_path):
+    async with Rig(tmp_path) as rig:
+        rig.declare(dedup=DedupSettings())
+        rig.declare("others", fanout=True)
+        await all_on_disk(rig, lambda number: rig.session.publish(message(number, id=b"%d" % number)))
+        rig.session._vhost.federation.asked.note(("", b"q"), *[buffer_name("far", "f")] * 2)
+        spec, taken = DestinationSpec("f", None, "amq.fanout", federating=Federating()), []
+        destination = destination_here(rig.broker, rig.session, spec, "far")
+        await destination.open(SimpleNamespace(answered=lambda serials, _: taken.extend(serials)), "", [])
+        reply = message(100, id=b"100", federation_header=FederationHeader("far", 1, 1, FederationKind.REPLY))
+        go_on = threading.Event()
+        rig.broker._context.journal._thread.run(go_on.wait)
+        try:
+            destination.send([Delivery(1, reply)])
+        finally:
+            go_on.set()
+        assert not taken
+        await rig.until(lambda: taken)
+        assert (rig.depth(), rig.depth("others")) == (101, 0)
