@@ -174,6 +174,8 @@ class PublishPipeline:
 
     def is_undecided(self, message: Message, place: Place | None = None) -> bool:
         """Whether dedup must first read the store, which it then does. It is for `place`, or else for its exchange."""
+        if place is None:
+            message = _readdress_reply(message)
         screening, exchange = _Screening(message, self._context.site), self._router.exchanges.get(message.exchange)
         if place is not None:
             screening.admits(place)

@@ -13,7 +13,7 @@ from adapters.link.specs import DestinationSpec
 from broker.model.clock import Clock
 from broker.model.message import FederationHeader, FederationKind, Message
 from broker.model.names import buffer_name
-from broker.model.settings import Conflict, DedupSettings, Federating
+from broker.model.settings import Binding, Conflict, DedupSettings, Federating
 from broker.model.stream_settings import StreamSettings
 from broker.routing.publish import PublishResult
 from broker.store import rows
@@ -259,3 +259,20 @@ async def test_a_reply_from_another_site_that_waits_for_dedup_still_reaches_its_
         assert not taken
         await rig.until(lambda: taken)
         assert (rig.depth(), rig.depth("others")) == (101, 0)
+
+
+@pytest.mark.parametrize("exchange, key", [("amq.topic", b"$reply.71"), ("", b"amq.topic.reply-to.answers")])
+async def test_a_publisher_waits_for_dedup_also_at_a_reply_address_of_another_protocol(tmp_path, exchange, key):
+    async with Rig(tmp_path) as rig:
+        rig.declare(dedup=DedupSettings())
+        rig.session.bind(Binding("amq.topic", "q", b"answers"))
+        await all_on_disk(rig, lambda number: rig.session.publish(message(number, id=b"%d" % number)))
+        reply, go_on = message(100, id=b"100", exchange=exchange, key=key), threading.Event()
+        rig.broker._context.journal._thread.run(go_on.wait)
+        try:
+            obstacle = rig.session.obstacle(reply)
+        finally:
+            go_on.set()
+        assert obstacle == READING_IDS
+        await rig.session.ids_read()
+        assert (rig.session.obstacle(reply), rig.session.publish(reply), rig.depth()) == ("", PublishResult.ROUTED, 101)
