@@ -155,7 +155,9 @@ def test_every_key_of_the_loader_is_there_with_a_description(schema):
 
 def test_a_description_has_the_default_as_it_is_written_and_no_link(schema):
     limits = schema["$defs"]["LimitsSection"]["properties"]
-    assert limits["memory"]["description"] == "The most memory that the process takes, at least 128MiB. Default: 512MiB."
+    assert (
+        limits["memory"]["description"] == "The most memory that the process takes, at least 128MiB. Default: 512MiB."
+    )
 
 
 def test_choices_are_offered_for_completion(schema):
