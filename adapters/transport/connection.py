@@ -444,7 +444,9 @@ class Connection:
         if self._spoke:
             self._spoke, self._spoke_at = False, now
         if self.is_closed:
-            if now > self._deadline:
+            if is_draining:  # the last confirms and the goodbye may wait behind a large message on a slow line
+                self._deadline = now + _CLOSE_SECONDS
+            elif now > self._deadline:
                 self._transport.abort()
         elif (0 < self._deadline < now and not self._holds) or 0 < self._dead_after < self._silence.seconds:
             self.expel(CloseReason.SILENT)

@@ -173,6 +173,24 @@ async def test_a_close_sends_a_large_message_to_its_end():
         assert await rig.read(client, 2 * MIB) == bytes(MIB) + b"goodbye"
 
 
+async def test_a_close_waits_for_a_slow_reader_but_not_for_one_that_has_stopped():
+    async with serving() as rig:
+        (slow, of_slow), (_, of_stalled) = await rig.connect(), await rig.connect()
+        rig.connections.now = lambda: of_slow.connection._swept_at
+        for handler in (of_slow, of_stalled):
+            handler.connection.send_large(b"", bytes(2 * MIB))
+            handler.connection.send(b"goodbye")
+            handler.connection.close()
+        connection, data = of_slow.connection, b""
+        for _ in range(4):
+            data += await rig.read(slow, 384 * KIB)  # more than a slice
+            await until(lambda: connection._is_draining)
+            rig.sweep(3)
+        await until(lambda: of_stalled.connection not in rig.connections.all)
+        assert connection in rig.connections.all
+        assert data + await rig.read(slow, 3 * MIB) == bytes(2 * MIB) + b"goodbye"
+
+
 async def test_many_who_do_not_read_share_the_room():
     async with serving() as rig:
         for _ in range(200):
