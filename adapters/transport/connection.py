@@ -363,6 +363,10 @@ class Connection:
         self._input_bytes += len(data)
         self._parse()
 
+    def received_sealed(self, size: int) -> None:
+        """Part of a TLS record, which a slow line can take longer to carry than a peer may stall."""
+        self._input_share.note_progress(size)
+
     def input_ended(self) -> None:
         """What has arrived is still acted on, as a client may publish and leave without waiting."""
         self._has_input_ended = True

@@ -124,6 +124,12 @@ class InputShare:
             room.used += counted - self.counted
         self.counted = counted
 
+    def note_progress(self, size: int) -> None:
+        """For bytes that have arrived and cannot be seen yet."""
+        self._progress += size
+        if self._progress >= _PROGRESS_BYTES:
+            self._progress, self.stalled_seconds = 0, 0.0
+
     def may_read(self, joins_line: bool = True) -> bool:
         """If not, `resume` is called when its turn comes. One that could not use a turn now must not join the line."""
         room = self._room

@@ -106,6 +106,9 @@ class TcpTransport(asyncio.BufferedProtocol):
             self._transport.pause_reading()
             self._connections.call_soon(lambda: self.set_reading(self._is_reading))
 
+    def note_sealed(self, size: int) -> None:
+        self._connection.received_sealed(size)
+
     def eof_received(self) -> bool:
         self._has_input_ended = True
         if self._is_lingering:

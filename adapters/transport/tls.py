@@ -96,7 +96,10 @@ class TlsAcceptor:
 
 
 class _Receiver(Protocol):
-    """The protocol above. One that has a `get_buffer` says by it how much is read at a time."""
+    """The protocol above. One that has a `get_buffer` says by it how much is read at a time.
+
+    One that has a `note_sealed` is told the size of each read that completes no record.
+    """
 
     def connection_made(self, transport: Any) -> None: ...
     def data_received(self, data: bytes) -> None: ...
@@ -283,6 +286,8 @@ class _TlsTransport(asyncio.BufferedProtocol, asyncio.Transport):
             is_broken = is_broken or (not parts and self._socket.get_write_buffer_size() > _MOST_UNREAD_BYTES)
         if plain := b"".join(parts):
             above.data_received(plain)
+        elif (note_sealed := getattr(above, "note_sealed", None)) is not None:
+            note_sealed(len(data))
         if is_broken:
             self.abort()
         elif is_finished and not self._socket.is_closing():

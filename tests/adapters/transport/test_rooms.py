@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
+import fcntl
 import random
 import socket
+import ssl
+import termios
 
 import pytest
 
 from adapters.transport import tcp
+from adapters.transport.certificates import ListenerTls, NameField
 from adapters.transport.connections import STALLED, Connections
 from adapters.transport.input_room import FREE_BYTES
 from adapters.transport.outbox import Sliced
+from adapters.transport.tls import TlsAcceptor
 from broker.api import OutputRoom
 from broker.broker import Broker
 from broker.model.settings import Limits
 from broker.store.memory import MemoryStore
 from tests.adapters.transport.test_connection import until
+from tests.support.certificates import Authority
 
 KIB, MIB = 1 << 10, 1 << 20
 ROOM = 2 * MIB  # for input, at this limit
@@ -91,11 +97,11 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def serving():
+async def serving(tls=None):
     """In the end all room must have been given back."""
     rig = Rig(await Broker.open(MemoryStore(), "local", LIMITS, ["/"], None))
     rig.connections._sweeper.cancel()
-    server = await tcp.serve(rig.listening, rig.connections, rig.accept)
+    server = await tcp.serve(rig.listening, rig.connections, rig.accept, tls)
     yield rig
     for client in rig.sockets:
         client.close()
@@ -149,6 +155,46 @@ async def test_a_stalled_sender_is_closed_only_while_another_waits_and_a_slow_on
         assert "others were waiting" in holder.farewell and rig.broker.drops.by_cause == {STALLED: 1}
         await waiting
         assert await rig.read(second, 1) == b"+"
+
+
+async def test_a_slow_sender_is_not_closed_in_the_middle_of_a_tls_record(tmp_path):
+    authority, incoming, outgoing = Authority(tmp_path), ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = authority.trusting().wrap_bio(incoming, outgoing, server_hostname="localhost")
+    async with serving(TlsAcceptor(ListenerTls(*authority.issue()), NameField.COMMON_NAME)) as rig:
+        client = socket.create_connection(rig.listening.getsockname())
+        client.setblocking(False)
+        rig.sockets.append(client)
+        while tls.version() is None:
+            try:
+                tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await rig.send(client, outgoing.read())
+                incoming.write(await rig.loop.sock_recv(client, 64 * KIB))
+        data = message(MIB)
+        tls.write(data[: 16 * KIB])
+        await rig.send(client, outgoing.read())
+        await until(rig.input.held)
+        connection = rig.handlers[0].connection
+        tls.write(data[16 * KIB : 32 * KIB])
+
+        def pause_while_another_waits(seconds):
+            for _ in range(int(seconds / Connections.SWEEP_SECONDS)):
+                rig.input.was_refused = True
+                rig.sweep(Connections.SWEEP_SECONDS)
+
+        for _ in range(3):
+            await rig.send(client, outgoing.read(2 * KIB))
+            await until(lambda: not unread(client, connection))
+            pause_while_another_waits(10)
+        assert not connection.is_closed
+        pause_while_another_waits(6)
+        assert connection.is_closed
+
+
+def unread(client, connection):
+    """What the client has sent and the site has not taken from its socket."""
+    ends = (client, termios.TIOCOUTQ), (connection._transport._transport.get_extra_info("socket"), termios.FIONREAD)
+    return any(fcntl.ioctl(end.fileno(), question, bytes(4)) != bytes(4) for end, question in ends)
 
 
 async def test_a_large_body_is_held_once_for_all_who_do_not_read():
