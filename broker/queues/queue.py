@@ -381,6 +381,7 @@ class Queue:
         self.tell_watchers()
         if not self.consumers.members:
             self.consumers, self.backlog.has_consumers = _NO_CONSUMERS, False
+            self._backpressure.output.waiting.pop(self.wake, None)
             self.rest()
             self.last_used = self._context.clock.now()
             if self.settings.auto_delete and not self.is_deleted:

@@ -79,6 +79,7 @@ class OutputRoom:
                 woken.set_result(None)
 
         self.must_wait(body, wake)
+        woken.add_done_callback(lambda _: self.waiting.pop(wake, None))  # it may be cancelled
         return woken
 
     def refuses(self, body: bytes) -> bool:

@@ -116,6 +116,7 @@ class EventResponse(Response):
                     await self._wake.wait()
         finally:
             self._connections.all.discard(self)
+            self._connections.output.waiting.pop(self._wake.set, None)
             self._ended()
             self._outbox.clear()
 

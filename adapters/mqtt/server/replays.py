@@ -91,6 +91,7 @@ class Replays:
             self._searches.pop(text, None)
 
     def close(self) -> None:
+        self._writer.connection.output_room.waiting.pop(self.send, None)
         searches, self._searches = self._searches, {}
         for search, _ in searches.values():
             search.abandon(partial(self._writer.drop, "it left before its retained messages were sent"))

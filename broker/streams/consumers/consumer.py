@@ -76,6 +76,7 @@ class ConsumerGroup:
         self.on_delete: list[Callable[[], None]] = []
         self._journal = context.journal
         self._drops = context.drops
+        self._output = context.backpressure.output
         self._clock = context.clock
         self._kind = kind
         self._total = total
@@ -161,6 +162,8 @@ class ConsumerGroup:
     def leave(self, member: GroupMember) -> None:
         self._pass_unwanted()
         self.members.remove(member)
+        if not self.members:
+            self._output.waiting.pop(self.wake, None)
         self._watch_commits()
         self._used_at = self._clock.now()
         self.call_at(self._unused_at())

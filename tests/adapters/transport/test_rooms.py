@@ -18,6 +18,7 @@ from adapters.transport.outbox import Sliced
 from adapters.transport.tls import TlsAcceptor
 from broker.api import OutputRoom
 from broker.broker import Broker
+from broker.model.identity import Identity
 from broker.model.settings import Limits
 from broker.store.memory import MemoryStore
 from tests.adapters.transport.test_connection import until
@@ -61,14 +62,19 @@ def message(size):
     return size.to_bytes(4) + bytes(size)
 
 
+class Anyone:
+    async def identify(self, login):
+        return Identity("guest")
+
+
 class Rig:
     def __init__(self, broker):
         self.broker, self.connections, self.handlers, self.sockets = broker, Connections(broker), [], []
         self.input, self.output, self.loop = self.connections.input, self.connections.output, asyncio.get_running_loop()
-        self.listening = tcp.bind("127.0.0.1", 0)
+        self.listening, self.make_handler = tcp.bind("127.0.0.1", 0), Sizes
 
     def accept(self, connection):
-        self.handlers.append(Sizes(connection))
+        self.handlers.append(self.make_handler(connection))
         return self.handlers[-1]
 
     async def connect(self):
@@ -99,7 +105,7 @@ class Rig:
 @contextlib.asynccontextmanager
 async def serving(tls=None):
     """In the end all room must have been given back."""
-    rig = Rig(await Broker.open(MemoryStore(), "local", LIMITS, ["/"], None))
+    rig = Rig(await Broker.open(MemoryStore(), "local", LIMITS, ["/"], Anyone()))
     rig.connections._sweeper.cancel()
     server = await tcp.serve(rig.listening, rig.connections, rig.accept, tls)
     yield rig

@@ -55,3 +55,17 @@ async def test_members_share_the_messages_of_their_filter_up_to_the_limit_in_fli
             assert (first.sequences, second.sequences) == ([2, 6], [4, 8])
             consumer.acknowledge(4)
             await rig.until(lambda: first.sequences == [2, 6, 10])
+
+
+async def test_a_consumer_without_members_does_not_wait_for_room_to_send(rig):
+    async with rig:
+        rig.make()
+        with closing(rig.broker.consumer_groups("test")) as consumers:
+            consumer, output = create(consumers, rig, "c"), rig.broker.backpressure.output
+            consumer.join(first := Taker())
+            consumer.join(second := Taker())
+            assert output.must_wait_for(output.size, consumer.wake)
+            consumer.leave(first)
+            assert output.waiting
+            consumer.leave(second)
+            assert not output.waiting
