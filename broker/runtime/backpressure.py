@@ -25,7 +25,7 @@ _LINK_RESERVE: Final = 128 * _MIB
 _MOST_SOURCE_BYTES: Final = 16 * _MIB
 _FULL_PAUSE_SECONDS: Final = 0.25
 
-_LEAST_DEDUP_ROOM: Final = 8 * _MIB
+_LEAST_DEDUP_ROOM: Final = 4 * _MIB
 _BACKLOG_WHEN_FULL: Final = 16 << 10
 _DISK_FULL: Final = "the disk is full"
 _LOW_ON_DISK: Final = "low on disk"
@@ -131,7 +131,8 @@ class Backpressure:
         self.output.size = max((limits.memory - 64 * _MIB) // 8, 8 * _MIB)
         self.transaction_room = min(limits.memory // 4, max(limits.memory - _BASELINE, 0) // 3)
         self.input_bytes = max((limits.memory - 64 * _MIB) // 16, 2 * _MIB)
-        self.dedup_room = max((limits.memory - _BASELINE) * 2 // 5, _LEAST_DEDUP_ROOM)
+        spare = limits.memory - _BASELINE  # the smallest sites need the first of that for their messages
+        self.dedup_room = max(min(spare * 2 // 5, (spare - 20 * _MIB) * 2 // 3), _LEAST_DEDUP_ROOM)
         self._planned = max(limits.memory - _BASELINE - self._set_aside, limits.memory // 4)
         self._usable: int = self._affordable()
         self._scarce = int(self._usable * 0.6)  # from here on, nothing is kept that could stay on disk

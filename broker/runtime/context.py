@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, Final, Protocol
 
+from msgspec.structs import replace
+
 from broker.model.clock import Clock
 from broker.model.drops import Drops
 from broker.model.effective import SharedSettings
@@ -26,6 +28,8 @@ from broker.store.stream_chunks import ChunkStore
 
 _LOADS_AT_ONCE: Final = 4
 _DUE_PER_TURN: Final = 500
+_CACHES_IN_MEMORY: Final = 128
+_MOST_CACHED: Final = 4 << 20
 _MOST_READING: Final = 128
 
 
@@ -44,14 +48,17 @@ class Context:
         self.journal = Journal(store, clock, site)
         self.records = Records(self.journal)
         self.runs = record_run(self.journal, self.records)
-        self.pages = Pages(self.journal)
+        cache_bytes = min(limits.memory // _CACHES_IN_MEMORY, _MOST_CACHED)
+        self.pages = Pages(self.journal, cache_bytes)
         self.backpressure = Backpressure(limits, self.journal)
         self.drops = Drops()
         self.queue_settings = SharedSettings()
         self.retained = RetainedValues(self.journal, self.backpressure, self.drops, self.spawn)
         self.resumed = FairShare(sys.maxsize)  # the subscriptions whose pause has just ended
         self.loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self.chunk_store = ChunkStore(self.journal, self.loads, stream_limits)
+        self.chunk_store = ChunkStore(
+            self.journal, self.loads, replace(stream_limits, cache_bytes=min(stream_limits.cache_bytes, cache_bytes))
+        )
         self._loop = asyncio.get_running_loop()
         self._due: list[Callable[[], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()

@@ -21,7 +21,6 @@ MAX_BLOCK_BYTES: Final = 128 << 10
 # A smaller block is rewritten with the next commit's messages, or a trickle would leave one row for each message.
 MIN_BLOCK_BYTES: Final = 32 << 10
 _SPARSE_MIN_BYTES: Final = 2 << 10
-_CACHE_BYTES: Final = 4 << 20
 BLOCKS_PER_READ: Final = 32
 ERASED: Final = Raw(b"\xc0")
 
@@ -44,7 +43,7 @@ class Block:
 class Blocks:
     """Writes, reads and frees the blocks of all queues."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, cache_bytes: int) -> None:
         self._journal = journal
         self.known: dict[int, Block] = {}
         self.sparse: set[int] = set()  # probably mostly dead, and worth rewriting
@@ -53,7 +52,7 @@ class Blocks:
         self._open = Block()
         self._open_messages: list[Message] = []
         self._placed: dict[int, int] = {}  # serial to address, within the commit being gathered
-        self._cache: rows.RowCache[list[Raw]] = rows.RowCache(_CACHE_BYTES)
+        self._cache: rows.RowCache[list[Raw]] = rows.RowCache(cache_bytes)
 
     def restore_sparse(self) -> None:
         """Once every page holds its blocks."""

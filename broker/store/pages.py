@@ -118,9 +118,9 @@ class Pages:
     A page that is wholly cold may be dormant: it is then only its summary's row, and still holds its blocks.
     """
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, cache_bytes: int = 4 << 20) -> None:
         self.journal = journal
-        self.blocks = Blocks(journal)
+        self.blocks = Blocks(journal, cache_bytes)
         self.by_number: dict[int, Page] = {}
         self.dormant: dict[int, bytes] = {}
 

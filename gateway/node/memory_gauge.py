@@ -11,6 +11,7 @@ from broker.api import Broker
 
 STATM = "/proc/self/statm"
 _SMALL_SITE: Final = 256 << 20
+_M_TRIM_THRESHOLD: Final = -1
 _M_MMAP_THRESHOLD: Final = -3
 _MAPPED_BYTES: Final = 512 << 10
 _TRIM_SECONDS: Final = 0.1
@@ -33,6 +34,7 @@ def _map_large_buffers(limit: int) -> None:
     """A buffer with a mapping of its own goes back to the system at once. A small site cannot afford to keep them."""
     if limit < _SMALL_SITE and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _MAPPED_BYTES)  # the store's thread has a heap of its own, whose top only this frees
 
 
 class _Gauge:
