@@ -29,6 +29,7 @@ _NAMES = [*_ROWS, *scaling.SIZES, *SCALE_ROWS, *_SLOW]
 _GROUPS = {
     "targets": [*(row.name for row in ROWS if row.target or row.name == "quorum"), *_SLOW],
     "scaling": list(scaling.SIZES),
+    "beside-peers": [name for name in _NAMES if name not in SCALE_ROWS],
     "at-scale": list(SCALE_ROWS),
     "slow-lines": _SLOW,
 }
