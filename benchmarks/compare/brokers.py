@@ -45,13 +45,19 @@ federation:
 
 
 class _RabbitMQ(RabbitMQ):
-    """With STOMP over a WebSocket."""
+    """With STOMP over a WebSocket, and HTTP connections that last through a row."""
 
     PROTOCOLS = (*RabbitMQ.PROTOCOLS, "web_stomp")
     _PLUGINS = (*RabbitMQ._PLUGINS, "web_stomp")
 
     def _settings(self) -> list[str]:
-        return [*super()._settings(), "web_stomp.tcp.ip = 127.0.0.1", f"web_stomp.tcp.port = {self.port('web_stomp')}"]
+        return [
+            *super()._settings(),
+            "web_stomp.tcp.ip = 127.0.0.1",
+            f"web_stomp.tcp.port = {self.port('web_stomp')}",
+            "management.tcp.max_keepalive = 100000000",
+            "management.tcp.request_timeout = 600000",
+        ]
 
 
 class Stage(NamedTuple):
