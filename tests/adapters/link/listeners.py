@@ -77,12 +77,12 @@ class BareStomp(StompConnector):
 
 
 class Bench:
-    def __init__(self, kind, url, **settings):
+    def __init__(self, kind, url, unasked_bytes=32 << 20, **settings):
         parts = urlsplit(url)
         is_secure = any(parts.scheme == scheme.tls_name for each in KINDS for scheme in each.schemes)
         login = parts.username, parts.password
         address = RemoteUrl(parts.scheme, parts.hostname, parts.port, "/", *login, is_secure=is_secure)
-        self.local_site = LocalSite("here", Drops(), Marks(), {})
+        self.local_site = LocalSite("here", Drops(), Marks(), {}, unasked_bytes=lambda: unasked_bytes)
         self.connector = kind(Remote("far", (address,), **settings), self.local_site)
         self._ends = []
 

@@ -161,11 +161,10 @@ async def test_overlapping_patterns_bring_a_message_once(kit):
         assert ear.bodies == [b"a", b"a.b", b"c.b", b"a.b.c"]
 
 
-async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit, monkeypatch):
-    monkeypatch.setattr("adapters.nats.remote.core_source._MOST_UNSTORED_BYTES", 110_000)
+async def test_what_cannot_be_stored_outlives_a_connection_and_every_drop_is_counted(kit):
     name = new_name()
     spec = reading(f"{name}.ok", window=4)
-    async with Bench(NatsConnector, kit.url(kit.port)) as bench:
+    async with Bench(NatsConnector, kit.url(kit.port), unasked_bytes=110_000) as bench:
         end, ear = await bench.source(spec, set_credit=False)
         kit.put(name, [Letter(bytes([n]) * 10_000) for n in range(30)])
         await ear.until(lambda: end.report().dropped == 20)
