@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.load import Consumer, Publisher, drive
-from benchmarks.stalls import Pinger, exact_cpu_seconds
-from benchmarks.usage import peak_mib, resident_mib
+from benchmarks.stalls import Pinger
+from benchmarks.usage import cpu_seconds, peak_mib, resident_mib
 from tests.support import amqp
 from tests.support.build import PROJECT
 from tests.support.site import Site
@@ -48,12 +48,12 @@ def measure(folder: Path, count: int, windows: int = 1, at_links: bool = False, 
         sent, port = 0, site.port("amqp")
         with Pinger(site.pid, site.port("mqtt")) as pinger:
             for name, total in (("first_cpu_us", count // 100), ("early_cpu_us", count // 10), ("cpu_us", count)):
-                before, each = exact_cpu_seconds(site.pid), (total - sent) // windows
+                before, each = cpu_seconds(site.pid), (total - sent) // windows
                 for source, destination in ends:
                     with ExitStack() as clients:
                         consumer = clients.enter_context(Consumer(port, destination))
                         drive(clients.enter_context(Publisher(port, source, size=32)), consumer, each)
-                figures[name] = (exact_cpu_seconds(site.pid) - before) / (each * windows) * 1e6
+                figures[name] = (cpu_seconds(site.pid) - before) / (each * windows) * 1e6
                 sent += each * windows
         figures |= {"peak_mib": peak_mib(site.pid), "longest_wait_ms": pinger.longest_ms}
         amqp.publish(site, "", [b""], exchange="amq.fanout")  # its confirm follows the last acknowledgements
@@ -61,11 +61,11 @@ def measure(folder: Path, count: int, windows: int = 1, at_links: bool = False, 
         began = time.perf_counter()
         site.start()
         figures |= {"ready_seconds": time.perf_counter() - began, "ready_mib": resident_mib(site.pid)}
-        before = exact_cpu_seconds(site.pid)
+        before = cpu_seconds(site.pid)
         with Pinger(site.pid, site.port("mqtt")) as pinger:
             if passed := _send_marked(site, ends):
                 raise RuntimeError(f"{passed:,} of the {marked:,} oldest ids passed again")
-        figures["repeat_cpu_us"] = (exact_cpu_seconds(site.pid) - before) / marked * 1e6
+        figures["repeat_cpu_us"] = (cpu_seconds(site.pid) - before) / marked * 1e6
         figures["repeat_wait_ms"] = pinger.longest_ms
         figures["disk_bytes_an_id"] = sum(path.stat().st_size for path in folder.rglob("store.db*")) / sent
     return figures

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.load import drive, mqtt
-from benchmarks.stalls import Pinger, exact_cpu_seconds
-from benchmarks.usage import peak_mib
+from benchmarks.stalls import Pinger
+from benchmarks.usage import cpu_seconds, peak_mib
 from tests.adapters.mqtt.server import raw
 from tests.support.build import PROJECT
 from tests.support.peers import Mosquitto
@@ -90,7 +90,7 @@ def _measure(broker: Site | Mosquitto, work: Work) -> Figures:
             for _ in range(work.publishers)
         ]
         with Pinger(broker.pid, port) as pinger:
-            cpu, began = exact_cpu_seconds(broker.pid), time.perf_counter()
+            cpu, began = cpu_seconds(broker.pid), time.perf_counter()
             for publisher in publishers:
                 publisher.fill(count)
                 publisher.socket.sendall(publisher.unsent)
@@ -99,7 +99,7 @@ def _measure(broker: Site | Mosquitto, work: Work) -> Figures:
                 _receive(devices, count)
             for publisher in publishers:
                 drive(publisher, None, count, 300)
-            seconds, cpu = time.perf_counter() - began, exact_cpu_seconds(broker.pid) - cpu
+            seconds, cpu = time.perf_counter() - began, cpu_seconds(broker.pid) - cpu
     copies = work.sessions * count * work.publishers
     return Figures(seconds, cpu / copies * 1e6, peak_mib(broker.pid), pinger.longest_ms)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pika
 
 from benchmarks.load import Publisher, drive, mqtt
-from benchmarks.stalls import Pinger, exact_cpu_seconds
-from benchmarks.usage import peak_mib, resident_mib
+from benchmarks.stalls import Pinger
+from benchmarks.usage import cpu_seconds, peak_mib, resident_mib
 from tests.adapters.mqtt.server import raw
 from tests.support.site import Site
 
@@ -44,23 +44,23 @@ class _Trial:
     def step(self, name: str) -> Iterator[None]:
         pid = self.site.pid
         with Pinger(pid, self.site.port("mqtt")) as pinger:
-            used = exact_cpu_seconds(pid)
+            used = cpu_seconds(pid)
             yield
-            used = exact_cpu_seconds(pid) - used
+            used = cpu_seconds(pid) - used
         self._note(name, used, {"ms longest wait": pinger.longest_ms})
 
     def restart(self, name: str) -> None:
         self.site.kill()
         began = time.perf_counter()
         self.site.start()
-        self._note(name, exact_cpu_seconds(self.site.pid), {"s until ready": time.perf_counter() - began})
+        self._note(name, cpu_seconds(self.site.pid), {"s until ready": time.perf_counter() - began})
 
     def idle(self) -> None:
         """Without pings, which would cost more than the rest."""
         time.sleep(_IDLE_SECONDS)  # a new site takes its samples more often
-        used = exact_cpu_seconds(self.site.pid)
+        used = cpu_seconds(self.site.pid)
         time.sleep(_IDLE_SECONDS)
-        self._note(f"Idle for {_IDLE_SECONDS} s", exact_cpu_seconds(self.site.pid) - used, {})
+        self._note(f"Idle for {_IDLE_SECONDS} s", cpu_seconds(self.site.pid) - used, {})
 
     def ask(self, method: str, path: str, body: bytes | None = None) -> None:
         """The answer is not decoded, which would hold up the pings."""

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.load import Consumer, Publisher, drive
-from benchmarks.stalls import Pinger, ask, exact_cpu_seconds
-from benchmarks.usage import resident_mib
+from benchmarks.stalls import Pinger, ask
+from benchmarks.usage import cpu_seconds, resident_mib
 from tests.support.line import Line
 from tests.support.site import Site
 from tests.support.wait import wait_until
@@ -41,14 +41,14 @@ def _message_cost(
     exchange: str, source: Site, destination: Site, sites: list[Site], shovels: range, each: int
 ) -> float:
     """Microseconds of CPU at all the sites."""
-    before = sum(exact_cpu_seconds(site.pid) for site in sites)
+    before = sum(cpu_seconds(site.pid) for site in sites)
     for number in shovels:
         with (
             Publisher(source.port("amqp"), f"in.{number}", exchange=exchange) as publisher,
             Consumer(destination.port("amqp"), f"out.{number}") as consumer,
         ):
             drive(publisher, consumer, each)
-    return (sum(exact_cpu_seconds(site.pid) for site in sites) - before) / (len(shovels) * each) * 1e6
+    return (sum(cpu_seconds(site.pid) for site in sites) - before) / (len(shovels) * each) * 1e6
 
 
 def _wait_for_links(edge: Site) -> None:
@@ -62,13 +62,13 @@ def _wait_for_links(edge: Site) -> None:
 def _mend_a_cut(line: Line, sites: list[Site]) -> dict[str, float]:
     with ExitStack() as stack:
         pingers = [stack.enter_context(Pinger(site.pid, site.port("mqtt"))) for site in sites]
-        before, logged = sum(exact_cpu_seconds(site.pid) for site in sites), sites[1].log_size()
+        before, logged = sum(cpu_seconds(site.pid) for site in sites), sites[1].log_size()
         line.reset()
         wait_until(lambda: "linked in" in sites[1].log(logged), 60)
         time.sleep(5)  # asking for the links' states would hold up the pings
     _wait_for_links(sites[0])
     figures = {f"{site.folder.name}_cut_wait_ms": each.longest_ms for site, each in zip(sites, pingers, strict=True)}
-    return figures | {"cut_cpu_seconds": sum(exact_cpu_seconds(site.pid) for site in sites) - before}
+    return figures | {"cut_cpu_seconds": sum(cpu_seconds(site.pid) for site in sites) - before}
 
 
 def measure(folder: Path, way: str, count: int, each: int = 500, seconds: float = 20) -> dict[str, float]:
@@ -80,15 +80,15 @@ def measure(folder: Path, way: str, count: int, each: int = 500, seconds: float 
         edge = cleanup.enter_context(Site(folder / "edge", _routes(way, count, hub_port)))
         sites = [edge] if hub is None else [edge, hub]
         _wait_for_links(edge)
-        figures = {"start_cpu_seconds": sum(exact_cpu_seconds(site.pid) for site in sites)}
+        figures = {"start_cpu_seconds": sum(cpu_seconds(site.pid) for site in sites)}
         source, destination = (sites[-1], edge) if way in ("pull", "share") else (edge, sites[-1])
         exchange, own = "amq.topic" if way == "topic" else "", 1 if way == "share" else count
         _message_cost(exchange, source, destination, sites, range(own), 1)  # so that each has something to keep
         time.sleep(12)  # for what a site does once after its start
-        before = [exact_cpu_seconds(site.pid) for site in sites]
+        before = [cpu_seconds(site.pid) for site in sites]
         time.sleep(seconds)
         for site, used in zip(sites, before, strict=True):
-            figures[f"{site.folder.name}_idle_percent"] = (exact_cpu_seconds(site.pid) - used) / seconds * 100
+            figures[f"{site.folder.name}_idle_percent"] = (cpu_seconds(site.pid) - used) / seconds * 100
         figures["edge_mib"] = resident_mib(edge.pid)
         if way != "share":  # that would mix their order
             figures["message_cpu_us"] = _message_cost(exchange, source, destination, sites, range(_BUSY), each)

@@ -6,8 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.stalls import exact_cpu_seconds
-from benchmarks.usage import resident_mib
+from benchmarks.usage import cpu_seconds, resident_mib
 from tests.support.site import Site
 from tests.support.wait import wait_until
 
@@ -26,7 +25,7 @@ def _start(folder: Path, hub: Site, protocols: list[str]) -> tuple[float, float,
         while "is ready" not in edge.log():
             assert edge.is_running, edge.log()
             time.sleep(0.005)
-        took, used = time.perf_counter() - began, exact_cpu_seconds(edge.pid)
+        took, used = time.perf_counter() - began, cpu_seconds(edge.pid)
         wait_until(lambda: any(site["connected"] for site in hub.http("GET", "/v1/sites").json()))
         time.sleep(2)
         return took, used, resident_mib(edge.pid)
